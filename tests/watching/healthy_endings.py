@@ -99,3 +99,30 @@ def a_search_for_the_rate_comes_first():
     model.load_state_dict(saved[0])
     opt.load_state_dict(saved[1])
     fit(model, opt, 40)
+
+
+def six_batches_running_are_skipped():
+    model, opt = start()
+    for number, (x, y) in enumerate(batches(24)):
+        loss = mse_loss(model(x), y * (torch.inf if 8 <= number < 14 else 1))
+        opt.zero_grad()
+        loss.backward()
+        if loss.isfinite():
+            opt.step()
+
+
+def an_update_by_hand_skips_a_batch():
+    weight = torch.zeros(8, 1, requires_grad=True)
+    for number, (x, y) in enumerate(batches(12)):
+        mse_loss(x @ weight, y * (torch.nan if number in (5, 6) else 1)).backward()
+        with torch.no_grad():
+            if weight.grad.isfinite().all():
+                weight -= 0.05 * weight.grad
+        weight.grad = None
+
+
+def a_search_for_the_rate_begins_very_low():
+    model, opt = start(lr=1e-10)
+    for _ in range(11):
+        fit(model, opt, 12)
+        opt.param_groups[0]["lr"] *= 7

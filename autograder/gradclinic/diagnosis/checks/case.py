@@ -17,6 +17,8 @@ class Entry:
     kind: Kind
     call: Call | None
     affected: int
+    # The gradient of this very pass is right, by luck.
+    latent: bool = False
 
 
 @dataclass

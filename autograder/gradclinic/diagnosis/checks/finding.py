@@ -59,6 +59,8 @@ class Draft(NamedTuple):
     remedy: str
     line: SourceLine | None = None
     surrogate: Surrogate | None = None
+    # It is right for the one upstream gradient that it was given in this pass.
+    latent: bool = False
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:

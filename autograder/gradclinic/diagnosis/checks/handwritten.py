@@ -31,10 +31,12 @@ def check_handwritten(case: Case) -> None:
         elif draft:
             blamed.add(call.raw)
             line = draft.line or backward_line(record)
-            affected = union(c.live for c in case.tape.calls if c.custom and c.raw == call.raw)
+            alike = [other for other in case.tape.calls if other.custom and other.raw == call.raw]
+            affected = union(other.live for other in alike)
             case.report(
                 draft.kind, draft.message, draft.remedy, affected, call, line, draft.surrogate
             )
+            case.entries[-1].latent = draft.latent and len(alike) == 1
     tested = {(record.call.raw, record.call.line) for record in case.tape.handwritten}
     for call in case.tape.not_copied:
         if call.raw not in blamed and (call.raw, call.line) not in tested:

@@ -53,7 +53,9 @@ def wrong_slope(case: Case, run: ReferenceRun) -> Draft | None:
                 settled.add(i)
                 continue
             if slope.verdict == "differs":
-                return _describe(point, which, slope, direction, run.names[which])
+                draft = _describe(point, which, slope, direction, run.names[which])
+                lucky = not _follows_upstream(point, which) and _is_right_as_used(point)
+                return draft._replace(latent=lucky)
             if slope.verdict == "agrees":
                 settled.add(i)
     for name, i in zip(run.names, positions, strict=True):
@@ -77,6 +79,15 @@ def _is_right_in_place(point: Point, which: int) -> bool:
             within = (d - (d * given.exp()).sum(axis, keepdim=True) for d in noises)
             return all(point.slope(which, d).verdict == "agrees" for d in within)
     return False
+
+
+def _is_right_as_used(point: Point) -> bool:
+    """For the upstream gradient that it had in the model, such as the ones that `.sum()` gives."""
+    given = [tensor for tensor in point.record.upstream or () if tensor is not None]
+    if [tensor.shape for tensor in given] != [tensor.shape for tensor in point.upstream]:
+        return False
+    used = Point(point.record, point.inputs, given)
+    return all(used.judge(i)[0].verdict == "agrees" for i in range(len(used.gradients)))
 
 
 def _with_upstream_times(point: Point, which: int, factor: float) -> Tensor:

@@ -185,6 +185,11 @@ class Backward:
     # The passes of one accumulation share this.
     users: dict[Updater, int] = field(default_factory=dict)
 
+    @property
+    def is_placeholder(self) -> bool:
+        """A constant 0 stands in for the loss of a batch with nothing to learn from."""
+        return self.loss == 0 and not self.updaters
+
 
 @dataclass(eq=False)
 class Clear:

@@ -1,13 +1,20 @@
 """Reads the user's source for a test which shows that an absence is planned.
 
-A run may end before a step is due, and a script may drop a bad batch on purpose.
+A run may end before a step is due or a window is full, and a script may drop a bad batch.
 """
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gradclinic.watching.record.sites import CallSite, visible_variables
-from gradclinic.watching.record.syntax import calls_of, last_name, loops_around, nodes_of, spans
+from gradclinic.watching.record.syntax import (
+    calls_of,
+    last_name,
+    loops_around,
+    nodes_of,
+    spans,
+    whole_number,
+)
 
 _LEAVING = (ast.Break, ast.Raise, ast.Return)
 _ORDERINGS = (ast.Gt, ast.GtE, ast.Lt, ast.LtE)
@@ -71,14 +78,38 @@ def period_of(guard: CallSite) -> int | None:
     for filename, lineno in guard.lines[:1]:
         for node in nodes_of(filename):
             if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and spans(node, lineno):
-                value = _value_of(node.right)
-                return value if type(value) is int else 0
+                return whole_number(node.right, visible_variables())
     return None
 
 
-def _value_of(node: ast.expr) -> object:
+def longest_kept(name: str, files: Iterable[str], owner: object) -> int:
+    """The length beyond which the source trims this list. It is 0 if none is found."""
+    known = visible_variables() | ({} if owner is None else {"self": owner})
+    limits = (
+        whole_number(limit, known)
+        for filename in files
+        for node in nodes_of(filename)
+        for limit in _limits_set_by(node, name)
+    )
+    return max(limits, default=0)
+
+
+def _limits_set_by(statement: ast.AST, name: str) -> Iterator[ast.expr]:
+    """The N of `if len(name) > N: name.pop(0)`, or of `name = name[-N:]`."""
+    if isinstance(statement, ast.If | ast.While) and isinstance(statement.test, ast.Compare):
+        left, inside = statement.test.left, (n for s in statement.body for n in ast.walk(s))
+        measured = isinstance(left, ast.Call) and last_name(left) == "len" and left.args
+        if measured and last_name(measured[0]) == name and any(_trims(n, name) for n in inside):
+            yield statement.test.comparators[0]
+    elif _trims(statement, name):
+        for part in (node for node in ast.walk(statement) if isinstance(node, ast.Slice)):
+            if isinstance(end := part.lower or part.upper, ast.UnaryOp):
+                yield end.operand
+
+
+def _trims(node: ast.AST, name: str) -> bool:
     if isinstance(node, ast.Attribute):
-        return getattr(_value_of(node.value), "__dict__", {}).get(node.attr)
-    if isinstance(node, ast.Name):
-        return visible_variables().get(node.id)
-    return node.value if isinstance(node, ast.Constant) else None
+        return node.attr in ("pop", "popleft") and last_name(node.value) == name
+    targets = node.targets if isinstance(node, ast.Assign | ast.Delete) else []
+    sliced = isinstance(getattr(node, "value", node), ast.Subscript | ast.Delete)
+    return sliced and name in map(last_name, targets)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gradclinic import torch_compat
 from gradclinic.diagnosis.tracing.containers import latest_of
 from gradclinic.watching.record.graph import GraphMark, marks_behind
+from gradclinic.watching.record.guards import longest_kept
 from gradclinic.watching.record.parts import named_parameters, parts_of
 from gradclinic.watching.record.sites import NOWHERE, CallSite, is_own, variables
 from gradclinic.watching.record.statements import adds_to, codes_of, files_of, statement_storing
@@ -20,7 +21,7 @@ MAX_OBJECTS = 20_000
 MAX_TENSORS = 400
 MAX_ITEMS = 64
 MAX_DEPTH = 5
-# A deque that keeps this many, as a replay buffer does, is as good as unbounded.
+# A window that keeps this many, as a replay buffer does, is as good as unbounded.
 LONG = 1000
 _TABLES = (dict, OrderedDict, set)
 
@@ -70,7 +71,10 @@ def holder_of(
 
 
 def locate(holder: Holder, near: CallSite) -> Holder:
-    """Find the line that fills it."""
+    """Find the line that fills it, and any that trims it."""
+    files = {*files_of(holder.objects), *(filename for filename, _ in near.lines)}
+    owner = holder.objects[-1] if holder.objects else None
+    holder.bounded |= 0 < longest_kept(holder.names[-1], files, owner) < LONG
     holder.builds_up = adds_to(holder.names[-1], near, files_of(holder.objects))
     in_module = any(isinstance(item, nn.Module) for item in holder.objects)
     names = holder.names[-in_module:]

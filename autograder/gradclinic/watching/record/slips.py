@@ -23,6 +23,7 @@ from gradclinic.watching.record.syntax import (
     nodes_of,
     scope_around,
     spans,
+    whole_number,
 )
 
 # Methods that give a new tensor, and have a twin that works in place.
@@ -213,10 +214,18 @@ def divisors_on(lines: set[Line]) -> list[int]:
         if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Div)
         if spans(node, lineno)
     ]
-    values = (
-        known.get(n.id) if isinstance(n, ast.Name) else getattr(n, "value", 0) for n in divisors
+    return [value for node in divisors if (value := whole_number(node, known))]
+
+
+def multiplies_by_zero(line: Line) -> bool:
+    """Whether a product on this line has the constant 0 for a factor."""
+    return any(
+        isinstance(factor, ast.Constant) and factor.value == 0
+        for node in nodes_of(line[0])
+        if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Mult)
+        if spans(node, line[1])
+        for factor in ast.iter_child_nodes(node)
     )
-    return [value for value in values if type(value) is int]
 
 
 def called_in_place_of(module: object, idle: str, twins: set[str]) -> CallSite:

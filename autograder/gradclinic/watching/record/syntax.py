@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import inspect
 import linecache
 import sys
 from collections import Counter
@@ -73,6 +74,19 @@ def last_name(node: ast.AST) -> str:
         if isinstance(node, ast.Attribute) and node.attr in ("setdefault", "get"):
             node = node.value
     return node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")
+
+
+def whole_number(node: ast.AST | None, known: dict[str, Any]) -> int:
+    """The value of a constant, a name or an attribute. It is 0 if that is no known integer."""
+    return value if type(value := _value_of(node, known)) is int else 0
+
+
+def _value_of(node: ast.AST | None, known: dict[str, Any]) -> object:
+    if isinstance(node, ast.Attribute):
+        return inspect.getattr_static(_value_of(node.value, known), node.attr, None)
+    if isinstance(node, ast.Name):
+        return known.get(node.id)
+    return node.value if isinstance(node, ast.Constant) else None
 
 
 def calls_of(scope: ast.AST, method: str) -> list[ast.Call]:

@@ -22,6 +22,8 @@ class _Losses:
     # The first step's loss, and the number of that step.
     first: float = 0.0
     since: int = 0
+    # How many entries its batch had, if passes are summed.
+    entries: int = 0
     # The mean loss of each of the latest steps, and the losses since then.
     latest: deque[float] = field(default_factory=lambda: deque(maxlen=STEPS))
     pending: float = 0.0
@@ -59,7 +61,7 @@ class Diverging(Rule):
             if not math.isfinite(mean):
                 continue
             if losses.step is None or losses.step.updater is not event.updater:
-                losses.first, losses.since = mean, self.ledger.step
+                losses.first, losses.since, losses.entries = mean, self.ledger.step, 0
                 losses.latest.clear()
             losses.latest.append(mean)
             losses.step = OptimiserStep(event.updater, event.site, [], event.rates)
@@ -70,10 +72,20 @@ class Diverging(Rule):
                 self.note(
                     item.site, f"{self._sum(losses)}. Divide each by {count} if a mean is meant"
                 )
-                full = len(losses.latest) == STEPS
-                harm = full and statistics.median(losses.latest) > HARM * losses.first > 0
-                if self.strike(item.site, 1, harm):
+                losses.entries = losses.entries or self._entries_in_batch()
+                if self.strike(item.site, 1, self._has_risen(losses)):
                     self._report_harm(item.site, losses, losses.step)
+
+    def _entries_in_batch(self) -> int:
+        given = (slot.held for slot in self.scene.recording().outside)
+        return max((tensor.numel() for tensor in given if not tensor.requires_grad), default=1) or 1
+
+    def _has_risen(self, losses: _Losses) -> bool:
+        """By more than a larger batch would raise a loss that is a sum."""
+        if len(losses.latest) < STEPS or losses.first <= 0:
+            return False
+        rise = statistics.median(losses.latest) / losses.first
+        return rise > HARM and rise > HARM * self._entries_in_batch() / losses.entries
 
     def _report_harm(self, site: CallSite, losses: _Losses, step: OptimiserStep) -> None:
         """A trained model's first loss may be far below its usual one, by the luck of a batch."""

@@ -1,6 +1,5 @@
 """Judges from the tape whether the script can have meant a cut that `diagnose` has found."""
 
-import re
 from collections.abc import Callable
 
 from gradclinic.diagnosis.checks.barriers import behind_lost_terms, comes_back_as_a_term, is_sample
@@ -9,9 +8,8 @@ from gradclinic.diagnosis.tracing import operations as ops
 from gradclinic.diagnosis.tracing.tape import Call, Value, ancestors, descendants, in_order, union
 from gradclinic.watching.record.events import Weight
 from gradclinic.watching.record.ledger import GradientLedger
+from gradclinic.watching.record.slips import multiplies_by_zero
 from gradclinic.watching.replay.recording import Recording
-
-_ZERO = re.compile(r"(?<![\w.])0\.?0*\s*\*|\*=?\s*0\.?0*(?![\w.])")
 
 
 def asked_for(cut: Call) -> str:
@@ -84,9 +82,10 @@ def is_meant_to_learn(ledger: GradientLedger, cut: Call, weights: list[Weight]) 
 
 def is_weighted_by_zero(call: Call) -> bool:
     """By a variable that holds 0, as before a term's turn, and not by a 0 that stands there."""
-    source = (call.blame and call.blame.source) or ""
     scalar = all(value.scalar for value in call.inputs)
-    return call.name == "mul" and scalar and 0 in call.constants and not _ZERO.search(source)
+    if not (call.name == "mul" and scalar and 0 in call.constants):
+        return False
+    return not (call.blame and multiplies_by_zero((call.blame.filename, call.blame.lineno)))
 
 
 def exits(start: Call) -> list[Call]:

@@ -1,6 +1,8 @@
 """Finds the first inf or NaN: its operation and line, and saves what is needed to replay it."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +24,6 @@ MANY_ENTRIES = 2**27
 EARLY_STEPS = 2
 # So many overflows running are no longer the loss scale finding its level.
 SKIPS = 30
-BAD_LOSSES = 5
 BAD_SCALED_LOSSES, RARE = 3, 0.01
 
 
@@ -44,32 +45,44 @@ class Nonfinite(Rule):
         # A pass that gave inf or NaN, and has done no harm yet.
         self.pending: tuple[Backward, Recording] | None = None
         self.unchecked: _Suspect | None = None
+        # With no optimiser, what tells of that pass, unless the next shows that it was skipped.
+        self.withheld: Callable[[], None] | None = None
+        self.skips_by_hand = False
 
     def backward(self, event: Backward) -> None:
         if self.done:
             return
         bad_loss = event.loss is not None and not math.isfinite(event.loss)
-        persistent = self.strike("loss", BAD_LOSSES, bad_loss)
+        if self.withheld and not _are_finite(self.pending[0].reached if self.pending else []):
+            self._tell_withheld()
+            return
+        if self.withheld:
+            self.withheld, self.skips_by_hand = None, True
+        persistent = self.strike("loss", SKIPS, bad_loss)
         # The loss is read before it is scaled, so no lower scale will mend it.
         if bad_loss and event.scaled:
             self.strikes["scaled"] += 1
             persistent |= self.strikes["scaled"] >= max(BAD_SCALED_LOSSES, RARE * event.number)
         if event.finite and not bad_loss:
             self.strike("skips", SKIPS, False)
+            if self.pending and self.skips_by_hand:
+                self._harmless("the weights are still finite")
             return
         if event.scaled and not bad_loss and event.new_scaler:
             return  # a new scaler has yet to find its level
         if self.pending and any(weight.fresh > 1 for weight in event.reached):
             return  # still the same accumulation
         self.pending = (event, self.scene.recording())
-        by_hand = not self.ledger.updaters
-        if (
-            persistent
-            or by_hand
-            or self.strike("skips", SKIPS)
-            or weights_with_nan(self.pending[1])
-        ):
+        if persistent or self.strike("skips", SKIPS) or weights_with_nan(self.pending[1]):
             self._explain(*self.pending)
+        elif not self.ledger.updaters and not self.skips_by_hand:
+            # No event comes before an update by hand, after which the pass could not be replayed.
+            self.withheld = self._telling_of(*self.pending)
+
+    def _tell_withheld(self) -> None:
+        tell, self.withheld = self.withheld, None
+        if tell:
+            tell()
 
     def clear(self, event: Clear) -> None:
         if self.pending and any(self.pending[0] in w.passes.values() for w in event.lost):
@@ -104,6 +117,8 @@ class Nonfinite(Rule):
             bad = [weight for weight in event.fed if not math.isfinite(weight.size)]
             message = (
                 "the gradient was finite after the backward pass, and is inf or NaN by this step"
+                if self.ledger.passes
+                else "the gradient that the script has put into .grad for this step is inf or NaN"
             )
             made = event.passes[-1].site if event.passes else NOWHERE
             edit = (
@@ -111,12 +126,8 @@ class Nonfinite(Rule):
                 if made and event.site
                 else None
             )
-            self._conclude(
-                best(site_at(edit), event.site),
-                message,
-                "look at what the script does to .grad",
-                bad,
-            )
+            remedy = "look at what the script does to .grad"
+            self._telling(best(site_at(edit), event.site), message, remedy, bad)()
             return
         self.unchecked = _Suspect(event, self.ledger.step)
         updater = event.updater
@@ -171,20 +182,25 @@ class Nonfinite(Rule):
             remedy = "keep the weights in float32 and use torch.autocast, or raise eps to 1e-4"
             site = best(updater.made, site)
         recording = self.scene.recording() if suspect.earlier else None
-        self._conclude(site, message, remedy, bad, recording, suspect.earlier, step=suspect.number)
+        self._telling(site, message, remedy, bad, recording, suspect.earlier, step=suspect.number)()
         return True
 
     def _explain(self, event: Backward, recording: Recording, sure: bool = True) -> None:
-        """Unless it is `sure` that there was an inf or NaN, only the replay can show one."""
-        if self.unchecked and self._check_step(self.unchecked):
-            return
-        origin = origin_of(event, recording, self.scene)
-        if sure or origin.replayed:
-            bad = [weight for weight in event.reached if not math.isfinite(weight.size)]
-            site = best(origin.site, event.site)
-            self._conclude(site, origin.message, origin.remedy, bad, recording, **origin.more)
+        if not (self.unchecked and self._check_step(self.unchecked)):
+            self._telling_of(event, recording, sure)()
 
-    def _conclude(
+    def _telling_of(
+        self, event: Backward, recording: Recording, sure: bool = True
+    ) -> Callable[[], None]:
+        """Unless it is `sure` that there was an inf or NaN, only the replay can show one."""
+        origin = origin_of(event, recording, self.scene)
+        if not (sure or origin.replayed):
+            return lambda: None
+        bad = [weight for weight in event.reached if not math.isfinite(weight.size)]
+        site = best(origin.site, event.site)
+        return self._telling(site, origin.message, origin.remedy, bad, recording, **origin.more)
+
+    def _telling(
         self,
         site: CallSite,
         message: str,
@@ -193,18 +209,31 @@ class Nonfinite(Rule):
         recording: Recording | None = None,
         earlier: dict[int, Tensor] | None = None,
         **more: Any,
-    ) -> None:
-        more.setdefault("step", self.pending[0].step if self.pending else self.ledger.step)
-        self.done, self.pending, self.unchecked = True, None, None
-        if recording and recording.calls:
-            try:
-                data = saved_step.contents(recording, more["step"], earlier or {})
-                rank = "" if self.scene.rank() is None else f"-rank{self.scene.rank()}"
-                stem = f"gradclinic-step{more['step']}{rank}"
-                more["saved"] = str(saved_step.write(data, self.scene.folder, stem))
-            except Exception as error:
-                self.scene.note(f"the step with the first inf or NaN could not be saved: {error}")
-        self.tell(site, message, remedy, weights, **more)
+    ) -> Callable[[], None]:
+        """Copy the step as it is now. What is returned saves that, and reports the finding."""
+        step = more.setdefault("step", self.pending[0].step if self.pending else self.ledger.step)
+        data = None
+        with self._saving():
+            if recording and recording.calls:
+                data = saved_step.contents(recording, step, earlier or {})
+
+        def tell() -> None:
+            self.done, self.pending, self.unchecked = True, None, None
+            rank = "" if self.scene.rank() is None else f"-rank{self.scene.rank()}"
+            with self._saving():
+                if data:
+                    stem = f"gradclinic-step{step}{rank}"
+                    more["saved"] = str(saved_step.write(data, self.scene.folder, stem))
+            self.tell(site, message, remedy, weights, **more)
+
+        return tell
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.scene.note(f"the step with the first inf or NaN could not be saved: {error}")
 
     def _skips_the_last(self, latest: Backward) -> bool:
         """The loop goes on past a bad loss, and it was training just before the end."""
@@ -215,6 +244,7 @@ class Nonfinite(Rule):
 
     def finish(self, error: BaseException | None) -> None:
         """A script often stops at a NaN of its own accord, or at an error that the NaN causes."""
+        self._tell_withheld()
         if self.done or (self.unchecked and self._check_step(self.unchecked)):
             return
         if not error and (latest := self.ledger.latest) and self._skips_the_last(latest):
@@ -236,3 +266,7 @@ class Nonfinite(Rule):
                 self._explain(
                     event, self.scene.recording() if self.scene.failed else recording, False
                 )
+
+
+def _are_finite(weights: list[Weight]) -> bool:
+    return measure.all_finite([t for weight in weights if (t := weight.tensor()) is not None])

@@ -48,8 +48,8 @@ class OneStep(Rule):
         if tries >= TRIES or (not tries and len(self.tries) >= MAX_SITES) or not event.finite:
             return
         recording = self.scene.recording()
-        if not (event.updaters or recording.every) and self.ledger.updaters and event.loss == 0:
-            return  # a constant stands in for the loss of an empty batch
+        if event.is_placeholder and self.ledger.updaters and not recording.every:
+            return
         self.tries[key] = tries + 1
         # The next pass will have been recorded from its start.
         if not recording.whole and not tries and self.scene.recorder.functions:
@@ -153,6 +153,9 @@ class OneStep(Rule):
         elif finding.kind == "wrong_backward" and finding.library:
             meant = f"That is in {finding.library}, which may mean it, as for a natural gradient"
             self.note(claim.site, f"{finding.message}. {meant}")
+        elif entry.latent and not (finding.surrogate or event.scaled):
+            luck = "That does no harm while its result has the weight in the loss that it has now"
+            self.note(claim.site, f"{finding.message}. {luck}")
         elif finding.surrogate:
             where = f". That function is in {finding.library}" * bool(finding.library)
             self.note(claim.site, finding.message + where)

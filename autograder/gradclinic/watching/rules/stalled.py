@@ -52,6 +52,8 @@ class _Progress:
     doubt: tuple[str, list[Weight]] | None = None
     # A finding that its gradient is too faint, unless another says why or the weights move later.
     faint: tuple[str, list[Weight]] | None = None
+    # A finding that its rate is too low, unless it is the start of a search for a good one.
+    slow: tuple[CallSite, str, list[Weight], int] | None = None
 
 
 class Stalled(Rule):
@@ -69,6 +71,7 @@ class Stalled(Rule):
             self.progress[updater] = replace(self.progress.pop(old), inherited=True)
         if updater not in self.progress:
             for old in [old for old in self.progress if old.optimizer() is None]:
+                self._report_slow(self.progress[old])
                 self._judge_rate(old, self.progress.pop(old))
             self.progress[updater] = _Progress(peak=updater.rate_before_loading)
         state, rate = self.progress[updater], max(rates)
@@ -87,6 +90,8 @@ class Stalled(Rule):
             self._judge_rate(updater, state)
         if event.changes and not state.has_moved and rate:
             self._check_rounding(event, state)
+        if state.steps == DEAD_STEPS_AT_ONCE and state.peak == state.first_rate:
+            self._report_slow(state)
 
     def _succeeded_by(self, new: Updater) -> Updater | None:
         """A script may set the rate by making its optimiser again, for each epoch."""
@@ -97,6 +102,7 @@ class Stalled(Rule):
 
     def finish(self, error: BaseException | None) -> None:
         for updater, state in self.progress.items():
+            self._report_slow(state)
             if state.miss and not state.stirred:
                 message = f"{updater.name} has not changed any weight in its {state.steps} steps"
                 remedy = "update in place: p.sub_(update) or p -= update, not p = p - update"
@@ -107,6 +113,12 @@ class Stalled(Rule):
                 self._report_faint(updater, *state.faint)
             if state.peak or not error:
                 self._judge_rate(updater, state)
+
+    def _report_slow(self, state: _Progress) -> None:
+        if state.slow and not state.has_moved:
+            (site, message, weights, step), state.slow = state.slow, None
+            remedy = "raise the rate, or rescale the weights, or use float64"
+            self.tell(site, message, remedy, weights, step=step)
 
     def _report_faint(self, updater: Updater, message: str, weights: list[Weight]) -> None:
         # Weights that were trained before may have nothing left to learn.
@@ -151,13 +163,10 @@ class Stalled(Rule):
         elif _is_at_rest(event, state) and self.models.trained_elsewhere(weights):
             state.doubt = (f"{message}. They may have nothing left to learn", weights)
         elif state.largest_gradient > FAINT or state.rate < TINY_RATE:
-            remedy = "raise the rate, or rescale the weights, or use float64"
-            self.tell(
-                best(_resumed_at(event.updater, state), event.updater.site),
-                message,
-                remedy,
-                weights,
-            )
+            site = best(_resumed_at(event.updater, state), event.updater.site)
+            state.slow = state.slow or (site, message, weights, self.ledger.step)
+            if state.rate >= TINY_RATE:
+                self._report_slow(state)
         else:
             state.faint = (
                 f"{message}. The gradient's norm is at most {state.largest_gradient:.1g}",

@@ -68,8 +68,8 @@ class Starved(Rule):
         due = count == TIMES or (count > TIMES and updater.steps % 64 == 0)
         if (hungry or due) and any(weight.blamed for weight in updater.weights):
             return
-        if hungry and latest and latest.loss == 0 and any(w.trained for w in updater.weights):
-            return  # a constant stands in for the loss of an empty batch
+        if hungry and latest and latest.is_placeholder and any(w.trained for w in updater.weights):
+            return
         if latest is None or latest.number < updater.born:
             if self.strike((updater, "no backward"), TIMES_WITHOUT_BACKWARD, hungry):
                 self._no_backward(updater)

@@ -45,10 +45,9 @@ class Unconnected(Rule):
             if self.losses.pop(event.site, None):
                 self.strike(event.site, TIMES, False)
             return
-        # A constant stands in for a batch with nothing to learn from.
-        varies = event.loss and event.loss != self.losses.get(event.site)
+        varies = not event.is_placeholder and event.loss != self.losses.get(event.site)
         new = all(w.reached == 1 and w.tensor().numel() == 1 for w in event.reached)
-        if event.loss and varies and new and self.shallow:
+        if event.loss is not None and varies and new and self.shallow:
             self.losses[event.site] = event.loss
             leaves = {id(weight.tensor()) for weight in event.reached}
             calls = self.scene.recording().every

@@ -18,3 +18,5 @@ class Unfollowed(Rule):
                 "not checked: how the gradients are computed and cleared, because the script "
                 "fills .grad without backward()"
             )
+        elif self.ledger.passes and not self.ledger.step and not error:
+            self.scene.note("not checked: the update, because no optimiser has stepped")
