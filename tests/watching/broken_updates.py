@@ -243,3 +243,18 @@ def guard_skips_every_step(fixed):
         (model(x).square() * fixed + fixed).sqrt().mean().backward()  # here
         if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
             opt.step()
+
+
+@broken("clipping")
+def the_critic_is_clipped_for_the_generator_under_a_scaler(fixed):
+    (model, first), (judge, second), scaler = start(), critic(), torch.amp.GradScaler("cpu")
+    for x, y in batches(16):
+        second.zero_grad()
+        scaler.scale(mse_loss(judge(y), y)).backward()
+        scaler.step(second)
+        first.zero_grad()
+        scaler.scale(mse_loss(judge(model(x)), y)).backward()
+        scaler.unscale_(first)
+        nn.utils.clip_grad_norm_((model if fixed else judge).parameters(), 0.1)  # here
+        scaler.step(first)
+        scaler.update()

@@ -255,7 +255,8 @@ class GradientLedger:
         self.announce("unscale", Unscale(site, updater.weights, scale))
         self.accept(updater.weights)
         for weight in updater.weights:
-            weight.unscaled = True
+            # Torch's unscaling leaves the version as it was, like a write through `.data`.
+            weight.unscaled, weight.size_is_stale = True, bool(weight.size)
 
     def clipped(self, event: Clip) -> None:
         if self.latest and event.limit < NO_LIMIT:
