@@ -301,3 +301,20 @@ def sorted_grid(guarded):
         return (t + 1e-6 * guarded).sqrt()  # hazard: t[0] set to 0
 
     return curve, (leaf(torch.linspace(0.1, 0.9, 9)),)
+
+
+def angle_between_two_bones(guarded):
+    def angle(joints):
+        upper, lower = F.normalize(joints.diff(dim=1), dim=-1).unbind(1)
+        cosine = (upper * lower).sum(1) * (1 - 1e-4 * guarded)
+        return cosine.acos().mean()  # hazard: on the line
+
+    return angle, (leaf(torch.randn(4, 3, 3)),)
+
+
+def epsilon_is_lost_in_float16(guarded):
+    def direction(x):
+        length = x.norm(dim=1, keepdim=True) + (1e-2 if guarded else 1e-12)
+        return x / length  # hazard: 1e-12 is 0 in float16
+
+    return direction, (leaf(torch.randn(3, 4).half()),)

@@ -1279,3 +1279,53 @@ def softmax_shifted_by_a_number_under_autocast():
         return (weights / weights.sum()).float().square().sum()
 
     return loss, (_x(),)
+
+
+def detector_with_no_positives_in_the_batch():
+    body, classes, boxes = nn.Linear(4, 5), nn.Linear(5, 3), nn.Linear(5, 4)
+
+    def loss(x):
+        features = body(x)
+        return -classes(features).log_softmax(1)[:, 0].mean() + boxes(features).sum() * 0
+
+    return loss, (_x(),)
+
+
+def spare_weights_are_touched_for_ddp():
+    net, spare = nn.Linear(4, 1), nn.Linear(4, 2)
+    return lambda x: net(x).square().mean() + 0 * sum(p.sum() for p in spare.parameters()), (_x(),)
+
+
+def shift_is_initialised_from_the_first_batch():
+    shift, state = nn.Parameter(torch.zeros(4)), {"ready": False}
+    mix = nn.Parameter(torch.randn(4, 4))
+
+    def loss(x):
+        if not state["ready"]:
+            with torch.no_grad():
+                shift.copy_(-x.mean(0))
+            state["ready"] = True
+        return ((x + shift) @ mix).square().mean()
+
+    return loss, (_x(),)
+
+
+def state_is_carried_over_from_the_last_chunk():
+    layer = nn.LSTM(4, 3)
+    _, carried = layer(_x())
+
+    def loss(x, state):
+        return layer(x, tuple(part.detach() for part in state))[0].square().mean()
+
+    return loss, (_x(), carried)
+
+
+def temperature_of_a_soft_actor_critic():
+    actor, temperature = nn.Linear(4, 2), nn.Parameter(torch.zeros(()))
+
+    def loss(x):
+        policy = torch.distributions.Normal(actor(x), 1.0)
+        score = policy.log_prob(policy.rsample()).sum(1)
+        return -(temperature.exp() * (score - 2).detach()).mean()
+
+    return loss, (_x(),)

@@ -87,6 +87,12 @@ def covariance():
 OUT_OF_REACH = {
     "well above zero": (torch.log, lambda: torch.rand(8, 4) + 1),
     "log-normal": (torch.log, lambda: torch.randn(64, 8).exp()),
+    "a few prices": (torch.log, lambda: (torch.linspace(-2, 2, 16)[torch.randperm(16)] + 9).exp()),
+    "clamped by the loader": (torch.log, lambda: torch.rand(64).clamp(0.1, 0.9)),
+    "unsigned depths": (
+        lambda d: 1 / d.float(),
+        lambda: torch.randint(5, 9, (4, 3)).to(torch.uint16),
+    ),
     "made by softplus": (torch.log, lambda: F.softplus(points() * 3)),
     "a scale of ones": (torch.log, lambda: torch.ones(4, 3)),
     "a setting": (torch.log, lambda: torch.tensor(0.5)),

@@ -196,3 +196,20 @@ def test_a_packages_helper_is_not_taken_for_the_backward(tmp_path):
     exec(compile(source, str(tmp_path / "site-packages" / "shell.py"), "exec"), helper)
     assert source_lines.returning_line(lambda: helper["noted"](1)).filename == __file__
     assert source_lines.returning_line(functools.partial(helper["noted"], 1)) is None
+
+
+@pytest.mark.parametrize("failing", ["check_cuts", "check_dead"])
+def test_a_failed_check_leaves_no_later_one_to_accuse_the_user(failing, monkeypatch):
+    def fail(case):
+        raise NotImplementedError
+
+    checks = [c._replace(run=fail) if c.run.__name__ == failing else c for c in engine.CHECKS]
+    monkeypatch.setattr(engine, "CHECKS", checks)
+    for case in (
+        healthy.spare_weights_are_touched_for_ddp,
+        healthy.temperature_of_a_soft_actor_critic,
+    ):
+        fn, args = bugs.build(case)
+        report = diagnose(fn, *args)
+        assert report.findings == []
+        assert str(report).startswith("? not checked")

@@ -87,7 +87,9 @@ def _run_checks(case: Case) -> None:
         try:
             check.run(case)
         except Exception as error:
-            # Some tensors lack the arithmetic that a check needs. The other checks still hold.
+            # Some tensors lack the arithmetic that a check needs. It might have found a harmless
+            # reason for a missing or inexact gradient, so no later check may call that a fault.
+            case.explained, case.exact = case.explained | case.no_gradient, False
             log.info("%s failed", check.run.__name__, exc_info=True)
             case.complete = False
             case.note(

@@ -324,3 +324,12 @@ def penalty_on_the_length_of_a_unit_vector(fixed):
         return unit[:, 0].mean() + 0.1 * (raw if fixed else unit).norm(dim=1).mean()
 
     return loss, (torch.randn(8, 4),)
+
+
+def penalty_is_weighted_by_zero(fixed):
+    layer, head = nn.Linear(4, 1), nn.Linear(4, 1)
+
+    def loss(x):
+        return layer(x).square().mean() + float(fixed) * head(x).square().sum()  # culprit
+
+    return loss, (torch.randn(8, 4),)

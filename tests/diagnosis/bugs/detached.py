@@ -487,3 +487,35 @@ def tiny_term_added_as_a_number(fixed):
         return (x @ w - 300).square().sum() + size
 
     return loss, (torch.randn(64, 4), leaf(4, 2))
+
+
+def gain_is_detached_beside_weight_decay(fixed):
+    layer, gain = nn.Linear(4, 1), nn.Parameter(torch.tensor(0.5))
+
+    def loss(x):
+        out = layer(x) * (gain if fixed else gain.detach())  # culprit
+        return out.square().mean() + 1e-3 * sum(p.square().sum() for p in layer.parameters())
+
+    return loss, (torch.randn(8, 4),)
+
+
+def generator_steps_on_a_relativistic_loss_of_detached_samples(fixed):
+    generator, judge = nn.Linear(4, 4), nn.Linear(4, 1, bias=False)
+    optimiser = torch.optim.SGD(generator.parameters(), 0.1)
+
+    def step(real, noise):
+        fake = generator(noise)
+        lead = judge(real) - judge(fake if fixed else fake.detach())  # culprit
+        (nn.functional.softplus(lead).mean() + (fake - real).square().mean()).backward()
+        optimiser.step()
+
+    return step, tuple(torch.randn(2, 8, 4))
+
+
+def learnt_first_state_is_detached(fixed):
+    layer, first = nn.GRU(4, 3), nn.Parameter(torch.randn(1, 3))
+
+    def loss(x):
+        return layer(x, first if fixed else first.detach())[0].square().mean()  # culprit
+
+    return loss, (torch.randn(8, 4),)

@@ -335,3 +335,16 @@ def hook_normalises_a_zero_gradient(fixed):
         return h[0]
 
     return loss, (leaf(3),)
+
+
+def root_of_zero_beside_an_overflow_that_the_scaler_handles(fixed):
+    layer, scaler = torch.nn.Linear(4, 1), torch.amp.GradScaler("cpu")
+
+    def step(x):
+        with torch.autocast("cpu", torch.float16):
+            out = layer(x)
+        error = (out.float() - 30).square().mean()
+        spread = ((out - out.T).float().square() + 0.1 * fixed).sqrt().mean()  # culprit
+        scaler.scale(error + spread).backward()
+
+    return step, (torch.randn(8, 4),)

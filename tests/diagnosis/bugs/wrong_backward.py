@@ -427,3 +427,33 @@ def gradient_is_passed_on_unchanged(fixed):
         return 3 * grad if fixed else grad  # culprit
 
     return function(lambda x: 3 * x, backward), (leaf(4),)
+
+
+def ctc_scores_are_normalised_over_the_batch(fixed):
+    layer, labels = nn.Linear(4, 6), torch.tensor([[1, 2], [3, 4], [5, 1]])
+
+    def loss(x):
+        scores = layer(x).log_softmax(2 if fixed else 1)
+        return nn.functional.ctc_loss(scores, labels, [9, 8, 7], [2, 2, 2])  # culprit
+
+    return loss, (torch.randn(9, 3, 4),)
+
+
+def ctc_of_raw_scores_under_autocast(fixed):
+    layer, labels = nn.Linear(4, 6), torch.tensor([[1, 2], [3, 4]])
+
+    def loss(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            scores = layer(x).float()
+        scores = scores.log_softmax(-1) if fixed else scores
+        return nn.functional.ctc_loss(scores, labels, [9, 8], [2, 2])  # culprit
+
+    return loss, (torch.randn(9, 2, 4),)
+
+
+def signed_logarithm_at_two_zeros_whose_errors_cancel(fixed):
+    def loss(x):
+        squashed = x.asinh() if fixed else x.sign() * x.abs().log1p()  # culprit
+        return (squashed - torch.tensor([1.0, 0, 0, 1, 0])).square().sum()
+
+    return loss, (torch.tensor([0.0, 1, -2, 0, 0.5], requires_grad=True),)

@@ -76,6 +76,10 @@ def _note_if_harmless(case: Case, end: DeadEnd, mask: int) -> None:
     if not call or call.name in ops.LAYERS | ops.SUMS | ops.RESHAPES or end.how == "cancelled":
         harmless.note_cancelled_bias(case, mask)
     if call and mask & ~case.explained:
+        harmless.note_placeholder(case, mask & ~case.explained, call)
+    if end.how == "cancelled":
+        harmless.note_initialised(case, mask & ~case.explained)
+    if call and mask & ~case.explained:
         harmless.note_blank_input(case, mask & ~case.explained, call)
     if mask & ~case.explained:
         harmless.note_optimum(case, mask & ~case.explained, call)

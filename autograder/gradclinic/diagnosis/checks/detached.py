@@ -138,6 +138,7 @@ def report_cut(case: Case, group: list[Call], whole_term: bool = False) -> None:
     message = f"{what}, so {consequence(case, mask, whole_term)}"
     if surrogate:
         message += ". That is right only if a stop-gradient is wanted"
+        remedy = f"nothing, if it is meant. Otherwise {remedy}"
     kind = nondifferentiable.KIND if call.name in ops.NOT_REPARAMETERISED else KIND
     case.report(kind, message, remedy, mask, call, surrogate=surrogate)
 

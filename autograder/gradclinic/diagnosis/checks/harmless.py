@@ -10,7 +10,7 @@ from gradclinic.diagnosis.experiments.gradient_flow import gradients
 from gradclinic.diagnosis.experiments.subject import Shift
 from gradclinic.diagnosis.tracing import operations as ops
 from gradclinic.diagnosis.tracing.fallbacks import tolerated
-from gradclinic.diagnosis.tracing.tape import Call, ancestors, bits, union
+from gradclinic.diagnosis.tracing.tape import Call, ancestors, bits, descendants, union
 from gradclinic.diagnosis.tracing.tensors import is_plain, magnitude
 
 log = logging.getLogger(__name__)
@@ -170,6 +170,25 @@ def _is_shut(case: Case, call: Call) -> bool:
     """A network whose activation gives only zeros may have a loss near zero for that reason."""
     outputs = case.summaries(call, outputs=True) if call.name in ops.CLAMPS and call.live else []
     return any(output.zeros == output.count for output in outputs)
+
+
+def note_placeholder(case: Case, mask: int, call: Call) -> None:
+    """`0 * p.sum()` computes no loss. It keeps `p` in the graph, for DDP or for an empty batch."""
+    if call.name != "mul" or 0 not in call.constants or not case.watched & ~case.no_gradient:
+        return
+    adding = ops.RESHAPES | {"add", "sum", "mean", "getitem"}
+    before = ancestors(call.inputs, lambda earlier: earlier.name not in adding)
+    after = descendants([call]) & case.contributing
+    if all(c.name in adding | ops.LAYERS for c in before) and all(
+        c.name in adding | ops.SCALINGS for c in after
+    ):
+        _note(case, mask, f"because {call.label_and_line} is by 0, and only keeps the graph whole")
+
+
+def note_initialised(case: Case, mask: int) -> None:
+    """A layer such as ActNorm fits itself to its first batch, and so has no slope there."""
+    written = union(write.leaf for write in case.tape.writes)
+    _note(case, mask & written, "in this pass, which initialises from the batch")
 
 
 def note_blank_input(case: Case, mask: int, call: Call) -> None:

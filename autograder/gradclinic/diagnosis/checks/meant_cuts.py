@@ -7,7 +7,15 @@ from gradclinic.diagnosis.checks.case import Case
 from gradclinic.diagnosis.checks.detached_causes import is_deliberate
 from gradclinic.diagnosis.checks.optimiser import held_by
 from gradclinic.diagnosis.tracing import operations as ops
-from gradclinic.diagnosis.tracing.tape import Call, Value, descendants, in_order, leading_to, union
+from gradclinic.diagnosis.tracing.tape import (
+    Call,
+    Value,
+    bits,
+    descendants,
+    in_order,
+    leading_to,
+    union,
+)
 
 
 def note_if_meant(case: Case, group: list[Call]) -> bool:
@@ -52,11 +60,14 @@ def _judged_beside_real(case: Case, group: list[Call], joins: list[Call]) -> boo
     if mask & union(call.live for call in joins) or not case.subject.is_parameter(mask):
         return False
     fake = (descendants(group) | set(group)) & case.contributing
+    stepped = _stepped(case)
+    if mask & stepped and not stepped & union(call.live for call in joins):
+        return False  # this is the generator's step
     before = descendants(group, _is_tracked) & case.contributing
     if any(_joins_batches(call, mask) for call in before if not _is_tracked(call)):
         return _is_separate_network(case, group)
-    layers = {(call.raw, call.live) for call in joins}
-    uses = [call for call in case.tape.calls if (call.raw, call.live) in layers]
+    layers = set(map(_layer_of, joins))
+    uses = [call for call in case.tape.calls if _layer_of(call) in layers]
     real = [call for call in uses if not call.sources & mask]
     if case.contributing.isdisjoint(real):
         # The real samples had a backward call of their own. A second such call for the generated
@@ -67,6 +78,11 @@ def _judged_beside_real(case: Case, group: list[Call], joins: list[Call]) -> boo
     only_real = (descendants(real) | set(real)) - fake
     meetings = [c for c in fake if any(value.call in only_real for value in c.inputs)]
     return bool(meetings) and all(_is_score(value) for call in meetings for value in call.inputs)
+
+
+def _layer_of(call: Call) -> object:
+    """What two uses of one layer have in common."""
+    return call.raw, call.live, tuple(len(value.shape) for value in call.outputs)
 
 
 def _joins_batches(call: Call, mask: int) -> bool:
@@ -106,6 +122,24 @@ def _weights_a_score(case: Case, group: list[Call], joins: list[Call]) -> bool:
     return all(c.name in ops.WEIGHTINGS and _reads(c, scored.__contains__) for c in joins)
 
 
+def _tunes_a_temperature(case: Case, group: list[Call], joins: list[Call]) -> bool:
+    """As in SAC, where the log-probability of a sample is a constant in the loss of one number."""
+    factors = [value for call in joins for value in call.inputs if value.live]
+    single = all(case.subject.tensors[i].numel() == 1 for v in factors for i in bits(v.live))
+    scores = [call for call in leading_to(group) if call.role == "log_prob"]
+    drawn = any(call.name in ops.NOISE or call.role == "sample" for call in leading_to(scores))
+    return single and drawn and all(call.name == "mul" for call in joins)
+
+
+def _is_carried_state(case: Case, group: list[Call], joins: list[Call]) -> bool:
+    """What was computed before this call is only the first state of a recurrent layer."""
+    subject, after = case.subject, descendants(group, _is_tracked) | set(group)
+    given = (subject.originals.get(i, subject.tensors[i]) for i in bits(lost(group)))
+    return not any(tensor.is_leaf for tensor in given) and all(
+        call.name in ops.RECURRENCES and call.inputs[0].call not in after for call in joins
+    )
+
+
 def _reads(call: Call, test: Callable[[Call], bool]) -> bool:
     return any(value.live and value.call and test(value.call) for value in call.inputs)
 
@@ -114,6 +148,8 @@ REASONS: dict[str, Callable[[Case, list[Call], list[Call]], bool]] = {
     "the result is scored beside real samples, as in a discriminator's loss": _judged_beside_real,
     "the result is only a target for another network": _target_from_a_teacher,
     "the result only weights a log-probability, as an advantage does": _weights_a_score,
+    "the result only tunes a temperature, as an entropy does": _tunes_a_temperature,
+    "the result is a carried state, as in truncated backpropagation": _is_carried_state,
     "no optimiser that steps here trains them": _in_no_optimiser,
 }
 

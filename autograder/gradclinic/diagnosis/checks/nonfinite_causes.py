@@ -4,8 +4,11 @@ import torch
 
 from gradclinic.diagnosis.checks.causes import Advice, Cause, first_cause
 from gradclinic.diagnosis.tracing import operations as ops
-from gradclinic.diagnosis.tracing.tape import Call, descendants
+from gradclinic.diagnosis.tracing.tape import Call, ancestors, descendants
 from gradclinic.diagnosis.tracing.tensors import Summary, type_name
+
+# Half of the smallest float16.
+_HALF_ZERO = 2.0**-25
 
 
 class _Facts:
@@ -42,6 +45,14 @@ class _Facts:
         return self.inputs[0 if self.reflected else -1]
 
     @property
+    def lost_epsilon(self) -> float:
+        """The number that was to keep the denominator from 0, if float16 cannot hold it."""
+        given = self.call.inputs[0 if self.reflected else -1]
+        guard = given.call if given.dtype == torch.float16 else None
+        numbers = guard.constants if guard and guard.name in ops.CLAMPS | {"add"} else ()
+        return next((number for number in numbers if 0 < number < _HALF_ZERO), 0.0)
+
+    @property
     def origin_of_zero(self) -> str:
         maker = self.call.inputs[0 if self.reflected else -1].call
         away = maker and maker.line and maker.line != self.call.line and self.denominator.zeros
@@ -61,6 +72,12 @@ def describe(call: Call, by_slope: bool = False) -> Advice:
     if wheres:
         remedy += "; a where after it is too late, because 0 times inf is NaN"
     return Advice(message, remedy)
+
+
+def _follows_a_squashing(call: Call) -> bool:
+    passing = ops.RESHAPES | ops.SELECTIONS | ops.SUMS | ops.CLAMPS | {"div"}
+    makers = ancestors(call.inputs, lambda earlier: earlier.name not in passing)
+    return any(maker.name in ("sigmoid", "softmax", "exp") for maker in makers)
 
 
 def _negative_base(it: _Facts) -> bool:
@@ -101,8 +118,25 @@ SINGULARITIES: list[Cause[_Facts]] = [
         _POWERS,
         lambda it: _negative_base(it) and not it.forward and not it.first.zeros,
     ),
-    Cause(_ZERO, f"use log_softmax or logsigmoid, or {_INSIDE}", _LOGS, lambda it: it.first.zeros),
-    Cause(_ZERO, _INSIDE, _ROOTS | _POWERS, lambda it: it.first.zeros and not it.reflected),
+    Cause(
+        _ZERO,
+        f"use log_softmax or logsigmoid, or {_INSIDE}",
+        _LOGS,
+        lambda it: it.first.zeros and _follows_a_squashing(it.call),
+    ),
+    Cause(_ZERO, _INSIDE, _ROOTS | _POWERS | _LOGS, lambda it: it.first.zeros and not it.reflected),
+    Cause(
+        "{label} takes the logarithm of 0",
+        _INSIDE,
+        {"xlogy"},
+        lambda it: it.inputs[-1].zeros,
+    ),
+    Cause(
+        "this divides by 0{it.origin_of_zero}: the epsilon of {it.lost_epsilon:g} is 0 in float16",
+        "do this step in float32, or use an epsilon of 1e-4 or more",
+        _DIVISIONS,
+        lambda it: _divides_by_zero(it) and it.lost_epsilon,
+    ),
     Cause("this divides by 0{it.origin_of_zero}", _SAFE, _DIVISIONS, _divides_by_zero),
     Cause(
         "the denominator is {it.denominator.smallest:.3g}, and the slope overflows",

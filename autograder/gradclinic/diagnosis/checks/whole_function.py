@@ -15,7 +15,13 @@ from gradclinic.diagnosis.checks.case import Case
 from gradclinic.diagnosis.checks.detached import report_cut
 from gradclinic.diagnosis.checks.errors import report_checkpoint_error
 from gradclinic.diagnosis.checks.nondifferentiable import report_step
-from gradclinic.diagnosis.checks.wrong_slope import check_special_cases, report_call, scatters
+from gradclinic.diagnosis.checks.wrong_slope import (
+    check_ctc_scores,
+    check_special_cases,
+    is_unusual_ctc,
+    report_call,
+    scatters,
+)
 from gradclinic.diagnosis.experiments.call_residuals import call_at_fault
 from gradclinic.diagnosis.experiments.finite_differences import Comparison
 from gradclinic.diagnosis.experiments.function_slope import (
@@ -43,6 +49,7 @@ def check_whole(case: Case) -> None:
     if not case.exact or not case.upstream:
         return
     if obstacle := _obstacle(case):
+        check_ctc_scores(case)
         case.note(f"not checked against finite differences: {obstacle}")
         return
     tape, grads = case.tape, case.flow.gradients
@@ -60,7 +67,7 @@ def check_whole(case: Case) -> None:
     gauge = function_gauge(case, grads)
     slope = compare_function(case, gauge, case.watched, 3 if wary else 1, strict)
     # Near a uniform guess, CTC's error is too small for float32 to show.
-    doubtful = slope.verdict == "differs" or any(map(_is_unusual_ctc, case.contributing))
+    doubtful = slope.verdict == "differs" or any(map(is_unusual_ctc, case.contributing))
     if doubtful and _blame(case, gauge, grads, slope, strict):
         return
     if check_special_cases(case, grads):
@@ -92,16 +99,6 @@ def _blame(
         report_call(case, call, slope)
         return True
     return any(blame(case, slope) for blame in SUSPECTS)
-
-
-def _is_unusual_ctc(call: Call) -> bool:
-    """Whether it is a CTC loss whose scores do not come straight from `log_softmax`."""
-    if call.name != "ctc_loss" or not call.live:
-        return False
-    maker = call.inputs[0].call
-    while maker and maker.name in ops.RESHAPES and maker.inputs:
-        maker = maker.inputs[0].call
-    return maker is None or maker.name != "log_softmax"
 
 
 def _obstacle(case: Case) -> str:
@@ -225,6 +222,8 @@ def _unknown(case: Case, slope: Comparison) -> bool:
         return False
     message = f"the gradient gives {slope}, and no single call accounts for it"
     remedy = "look for a hook on a grad_fn, a global hook, or a value that is cached between calls"
+    if case.whole_tape.threads:
+        remedy = "look for a cut in what the other thread computes, which was not traced"
     case.report(WRONG, message, remedy, _everything(case))
     return True
 

@@ -17,11 +17,13 @@ from gradclinic.diagnosis.experiments.function_slope import (
 from gradclinic.diagnosis.experiments.gauge import Direction, Gauge, Narrowed
 from gradclinic.diagnosis.experiments.in_float64 import PreciseRun
 from gradclinic.diagnosis.tracing import operations as ops
-from gradclinic.diagnosis.tracing.tape import Call, ancestors, bits, leading_to
+from gradclinic.diagnosis.tracing.tape import Call, ancestors, bits, in_order, leading_to
 from gradclinic.diagnosis.tracing.tensors import is_plain, keep_symmetry, noise_like, seeded
 
 # Long enough to step right over a special case such as `abs(x) < 1e-3`.
 WIDE_STEPS = (1e-2, 3e-2)
+# Rounding leaves no log-probability above this.
+LEAST_SCORE = 0.01
 
 
 def _is_switch(call: Call) -> bool:
@@ -82,6 +84,30 @@ def scatters(call: Call) -> bool:
     return any(value.dtype.itemsize > 1 and not value.scalar for value in whole)
 
 
+def is_unusual_ctc(call: Call) -> bool:
+    """Whether it is a CTC loss whose scores do not come straight from `log_softmax` by class."""
+    if call.name != "ctc_loss" or not call.live:
+        return False
+    maker = call.inputs[0].call
+    while maker and maker.name in ops.RESHAPES and maker.inputs:
+        maker = maker.inputs[0].call
+    if maker is None or maker.name != "log_softmax" or not maker.constants:
+        return True
+    shape, axis = maker.inputs[0].shape, int(maker.constants[0])
+    classes = call.inputs[0].shape[-1]
+    return not (axis in (-1, len(shape) - 1) and shape[-1] == classes and shape.count(classes) == 1)
+
+
+def check_ctc_scores(case: Case) -> None:
+    """Without finite differences, a score above 0 still shows that it is no log-probability."""
+    for call in filter(is_unusual_ctc, in_order(case.contributing)):
+        scores = case.summaries(call)[:1] if call.inputs[0].call else []
+        if scores and scores[0].high > LEAST_SCORE:
+            what, remedy = first_cause(CAUSES, call, call)
+            message = f"{what}, and it received {scores[0].span}"
+            case.report(wrong_backward.KIND, message, remedy, call.live, call)
+
+
 def report_call(case: Case, call: Call, slope: Comparison) -> None:
     if reason := _by_design(call):
         case.note(f"{call.label_and_line} {reason}: the gradient gives {slope}")
@@ -117,7 +143,9 @@ def check_special_cases(case: Case, grads: list[torch.Tensor | None]) -> bool:
     if not any(map(_is_switch, case.contributing)) and not any(branches):
         return False
     gauge = function_gauge(case, grads)
-    for direction in (_zeros_direction(case), function_direction(case, case.watched, 0)):
+    # Along one direction, the errors at two zeros may cancel.
+    zeros = [_zeros_direction(case, alike) for alike in (False, True)]
+    for direction in (*zeros, function_direction(case, case.watched, 0)):
         if not direction:
             continue
         slope = gauge.compare(direction, steps=WIDE_STEPS)
@@ -142,12 +170,14 @@ def _is_faint(case: Case, gauge: Gauge, direction: Direction) -> bool:
     return gauge.claimed(direction)[1] * WIDE_STEPS[0] < 200 * rounding
 
 
-def _zeros_direction(case: Case) -> Direction:
+def _zeros_direction(case: Case, alike: bool) -> Direction:
+    """It moves the entries that are zero: each at random, or all `alike` upwards."""
     generator, direction = seeded(40), {}
     for i in bits(case.watched & ~case.held_fixed):
         start = case.subject.start(i)
         if is_plain(start) and not start.is_complex() and (zeros := start.abs() < 1e-6).any():
             noise = noise_like(start, generator)
+            noise = noise.abs() if alike else noise
             direction[i] = keep_symmetry((noise.sign() + noise.tanh() / 2) * zeros, start)
     return without_padding(case, direction)
 

@@ -133,6 +133,10 @@ def _repeats(argument: Argument, domain: Domain) -> Iterator[Edit]:
             yield Edit(argument, pairs * signs, "made minus the one before", "two opposite rows")
         if size > 2 and 1 < given.ndim <= 3:
             yield Edit(argument, given.narrow(dim, 0, 1), "made equal to the first", "equal rows")
+        if size > 2 and dim == given.ndim - 2 and given.shape[-1] in (2, 3):
+            wide, share = widened(given), (position / (size - 1))[:, None]
+            line = wide[..., :1, :] * (1 - share) + wide[..., -1:, :] * share
+            yield Edit(argument, line, "put on the line from the first point to the last")
 
 
 def _constants(argument: Argument, domain: Domain) -> Iterator[Edit]:

@@ -167,6 +167,18 @@ def _columns_differ(wide: Tensor) -> bool:
 
 def _ends(wide: Tensor) -> tuple[float, float]:
     """The range that was seen, widened to the round limits that it comes close to."""
+    low, high = _round_ends(wide)
+    seen = wide.aminmax()
+    # Where numbers that otherwise differ pile up, the loader has clamped them.
+    ends = (wide == seen.min), (wide == seen.max)
+    inner = wide[~(ends[0] | ends[1])]
+    if len(inner) > 1 and len(inner.unique()) > 0.9 * len(inner) and inner.frac().any():
+        low = float(seen.min) if ends[0].sum() > 1 else low
+        high = float(seen.max) if ends[1].sum() > 1 else high
+    return low, high
+
+
+def _round_ends(wide: Tensor) -> tuple[float, float]:
     low, high = float(wide.min()), float(wide.max())
     if low >= 0 and high <= 1 and high - low >= 0.4:
         return 0.0, 1.0
@@ -186,4 +198,6 @@ def _nears_zero(positive: Tensor) -> bool:
     if low > high / 5:
         return False
     by_chance = 8 * (middle - low) / positive.numel()
-    return positive.ndim >= 3 or low <= max(by_chance, 0.03 * middle)
+    # Prices and scales spread as far above their median, by ratio, as below it.
+    lopsided = low <= 0 or math.log(middle / low) > 1.5 * math.log(high / middle)
+    return positive.ndim >= 3 or (lopsided and low <= max(by_chance, 0.03 * middle))

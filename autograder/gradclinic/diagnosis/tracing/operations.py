@@ -83,6 +83,7 @@ LAYERS = _names(
     """linear bilinear addmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
     conv_transpose3d batch_norm layer_norm group_norm instance_norm"""
 )
+RECURRENCES = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 PRODUCTS = LAYERS | _names("mul matmul mm bmm einsum")
 LOGSUMEXPS = _names("logsumexp logaddexp logcumsumexp")
 SOFTMAXES = _names(

@@ -77,7 +77,8 @@ def magnitude(tensor: Tensor | None) -> float:
     values = entries(tensor)
     if values.numel() == 0:
         return 0.0
-    low, high = values.aminmax()
+    # Torch has no such reduction for its wider unsigned types.
+    low, high = (values if values.dtype.is_signed else values.double()).aminmax()
     return max(-float(low), float(high))
 
 
