@@ -333,3 +333,14 @@ def penalty_is_weighted_by_zero(fixed):
         return layer(x).square().mean() + float(fixed) * head(x).square().sum()  # culprit
 
     return loss, (torch.randn(8, 4),)
+
+
+def floor_for_a_probability_is_put_under_its_logarithm(fixed):
+    layer = nn.Linear(4, 3)
+
+    def loss(x):
+        logs = layer(x).log_softmax(1)
+        floored = logs.clamp(min=-20 if fixed else 1e-8)  # culprit
+        return -logs[:, 0].mean() + 0.1 * -floored.mean()
+
+    return loss, (torch.randn(8, 4),)

@@ -7,6 +7,7 @@ from gradclinic.diagnosis.experiments.dead_ends import DeadEnd, find_dead_ends
 from gradclinic.diagnosis.experiments.gradient_flow import Flow
 from gradclinic.diagnosis.experiments.loss_terms import MAX_TERMS, term_flows, terms_of
 from gradclinic.diagnosis.tracing import operations as ops
+from gradclinic.diagnosis.tracing.bounds import Bounds
 from gradclinic.diagnosis.tracing.tape import Call, Value, ancestors, bits, descendants, union
 
 # A term smaller than this has been met, and is right to give no gradient.
@@ -67,11 +68,21 @@ def _is_fault(case: Case, group: list[Value], size: float, end: DeadEnd, whole: 
         confident = end.how == "zero" and size < MET and call.inputs[0].shape[-1:] != (1,)
         by_shift = call.name in ops.SUMS  # as a difference ignores what both sides share
         return (whole or (weights and not by_shift)) and not confident and not _undoes_noise(call)
+    if end.how == "zero" and _can_never_open(case, call):
+        return True
     if size < MET or call.name == "prod":  # as with boxes that do not overlap yet
         return False
     if end.how != "zero":
         return True
     return call.name in ops.ROUNDINGS or (call.name in ops.CLAMPS and not _is_hinge(call, group))
+
+
+def _can_never_open(case: Case, call: Call) -> bool:
+    """As a positive floor under a log-probability. A hinge at 0 may be a spare safeguard."""
+    if call.name not in ("clamp", "clamp_min") or len(call.inputs) != 1:
+        return False
+    never_positive = Bounds({}).of(call.inputs[0]).high <= 0
+    return never_positive and any(given.low > 0 for given in case.summaries(call, outputs=True))
 
 
 def _undoes_noise(call: Call) -> bool:

@@ -20,7 +20,6 @@ MAX_DEPTH = 6
 _WEIGHTED = (ops.LAYERS | ops.EMBEDDINGS | {"rms_norm", "prelu"}) - {"bilinear", "addmm"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "pow"}
 _TRANSPOSES = {"t", "T", "mT", "transpose"}
-REARRANGEMENTS = ops.RESHAPES | {"getitem", "expand_as", "view_as", "long", "narrow", "detach"}
 
 
 @dataclass(eq=False)
@@ -54,7 +53,7 @@ class Argument:
         while pending:
             value = pending.pop()
             for call in value.users:
-                if call.name not in REARRANGEMENTS or (
+                if call.name not in ops.REARRANGEMENTS or (
                     call.name == "getitem" and call.inputs[0] is not value
                 ):
                     yield call, value

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from gradclinic.diagnosis.checks.case import Case
-from gradclinic.diagnosis.hazards.arguments import REARRANGEMENTS
-from gradclinic.diagnosis.hazards.bounds import Bounds
 from gradclinic.diagnosis.tracing import operations as ops
+from gradclinic.diagnosis.tracing.bounds import Bounds
 from gradclinic.diagnosis.tracing.tape import Call, Value, union
 
 
@@ -151,7 +150,7 @@ class _TapeReader:
         if len(call.inputs) < 2 or "mean" not in call.strings:
             return None
         labels = source = call.inputs[1]
-        while source.call and source.call.name in REARRANGEMENTS and source.call.inputs:
+        while source.call and source.call.name in ops.REARRANGEMENTS and source.call.inputs:
             source = source.call.inputs[0]
         as_given = source in self.starts and len(call.inputs) == 2
         return SingularSite(

@@ -71,6 +71,7 @@ RESHAPES = _names(
     cat concat concatenate stack hstack vstack"""
 )
 
+REARRANGEMENTS = RESHAPES | _names("getitem expand_as view_as long narrow detach")
 SUMS = _names("add sub")
 SCALINGS = _names("mul div true_divide neg sum mean")
 WEIGHTINGS = _names("mul matmul dot")

@@ -1,6 +1,6 @@
 """Bounds a value on the tape for every input, to tell whether a guard stands before an operation.
 
-The bounds only spare the search work, so a rule that is missing costs time and never a result.
+A rule that is missing leaves a value unbounded, which never leads to a false finding.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradclinic.diagnosis.hazards.arguments import REARRANGEMENTS
+from gradclinic.diagnosis.tracing.operations import REARRANGEMENTS
 from gradclinic.diagnosis.tracing.tape import Call, Value
 from gradclinic.diagnosis.tracing.tensors import is_plain
 
@@ -29,6 +29,7 @@ _RANGES = {
     **dict.fromkeys(("abs", "relu", "square", "softplus", "exp", "var", "std"), NOT_NEGATIVE),
     **dict.fromkeys(("norm", "vector_norm", "cdist", "mse_loss", "l1_loss"), NOT_NEGATIVE),
     **dict.fromkeys(("sigmoid", "softmax", "one_hot", "rand", "rand_like"), UNIT),
+    **dict.fromkeys(("log_softmax", "logsigmoid", "log_sigmoid"), Interval(high=0)),
     **dict.fromkeys(("tanh", "sin", "cos", "erf"), Interval(-1, 1)),
 }
 _KEEP_RANGE = REARRANGEMENTS | {"mean", "amax", "amin", "chunk", "split", "unbind"}
@@ -144,6 +145,7 @@ _RULES: dict[str, Callable[[Call, list[Interval]], Interval]] = {
     "maximum": _at_least,
     "neg": lambda _, operands: Interval(-operands[0].high, -operands[0].low),
     "sqrt": lambda _, operands: Interval(*(math.sqrt(max(end, 0)) for end in operands[0])),
+    "log": lambda _, operands: Interval(high=0) if operands[0].high <= 1 else ANYTHING,
     # A sum that may be empty is caught where its selection is.
     "sum": lambda _, operands: Interval(operands[0].low) if operands[0].low >= 0 else ANYTHING,
 }
