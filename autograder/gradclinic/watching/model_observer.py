@@ -21,10 +21,12 @@ from gradclinic.watching.record.models import last_pass_is_averaged, spans_all_r
 from gradclinic.watching.record.parts import named_parameters, parameters_of, parts_of
 from gradclinic.watching.record.patches import RAISED
 from gradclinic.watching.record.sites import NOWHERE, CallSite, best, frames, line_here, site_here
+from gradclinic.watching.replay.gathers import record_gather
 from gradclinic.watching.replay.nested import values_in
 from gradclinic.watching.replay.recorder import Recorder
 
 SETTLING = 0.1
+_GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_single"}
 _WATCHING = os.path.dirname(__file__)
 
 
@@ -53,7 +55,7 @@ class ModelObserver:
         if patches.compiler:
             return
         if torch.distributed.is_available():
-            for name in ("all_gather", "all_gather_into_tensor"):
+            for name in _GATHERS & vars(torch.distributed).keys():
                 around(torch.distributed, name, self._gathered, traceable=True)
             around(torch.distributed, "all_reduce", self._reduced, traceable=True)
         around(DistributedDataParallel, "__getattr__", self._unwrapped, traceable=True)
@@ -185,12 +187,25 @@ class ModelObserver:
         wrapper, site = self.latest_no_sync
         return site if site and not last_pass_is_averaged(wrapper()) else NOWHERE
 
-    def _gathered(self, *args: Any, **kwargs: Any) -> None:
-        if self.ledger.passes < 2 and torch.is_grad_enabled():
-            given = [tensor.grad_fn for tensor in values_in((args, kwargs), 2)]
+    def _gathered(
+        self, *args: Any, group: Any = None, async_op: Any = False, **named: Any
+    ) -> After:
+        if not torch.is_grad_enabled():
+            return None
+        if self.ledger.passes < 2:
+            given = [tensor.grad_fn for tensor in values_in((args, named), 2)]
             for leaf in filter(measure.is_ordinary, graph.walk(given).leaves):
                 weight = self.ledger.weight(leaf)
                 weight.gathered = weight.gathered or site_here()
+        if len(args) != 2 or async_op or not self.recorder.pause():
+            return None
+
+        def after(result: Any) -> None:
+            if result is not RAISED and (rank := torch.distributed.get_rank(group)) >= 0:
+                record_gather(self.recorder.log, args[0], args[1], rank)
+            self.recorder.listen()
+
+        return after
 
     def _reduced(
         self, tensor: Tensor, op: Any = None, group: Any = None, *_: Any, **__: Any

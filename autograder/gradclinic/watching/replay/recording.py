@@ -37,6 +37,8 @@ class Slot:
     computed: bool = False
     # Its call is a module's, which stored it somewhere and did not return it.
     side: SideResult | None = None
+    # The ranks computed it in this pass, so it is no part of the batch.
+    gathered: bool = False
 
     @property
     def call(self) -> Recorded | None:

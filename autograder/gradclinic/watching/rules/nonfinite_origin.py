@@ -136,7 +136,7 @@ def _in_buffers(recording: Recording) -> NonfiniteOrigin | None:
 def _in_batch(event: Backward, recording: Recording, scene: Scene) -> NonfiniteOrigin | None:
     for slot in recording.outside:
         held, line = slot.held, recording.line_of(slot)
-        if not measure.is_dense(held) or slot.computed:
+        if not measure.is_dense(held) or slot.computed or slot.gathered:
             continue
         nans = int(held.isnan().sum())
         # An inf may be a mask, unless a line is found that makes one by accident.

@@ -9,6 +9,7 @@ from gradclinic.diagnosis.checks.dead import normalises_one_entry
 from gradclinic.diagnosis.tracing.tape import bits
 from gradclinic.watching.record.events import Backward, OptimiserStep
 from gradclinic.watching.record.sites import Line, best, site_at, site_raised
+from gradclinic.watching.replay import gathers
 from gradclinic.watching.replay.examine import NotReplayable, examined
 from gradclinic.watching.replay.recording import Recording, autocast_state
 from gradclinic.watching.rules import intent
@@ -93,7 +94,7 @@ class OneStep(Rule):
                     f"checked in part only: the forward pass of {event.site}, because some of "
                     "its calls were not seen"
                 )
-            self.scene.self_contained |= recording.whole
+            self.scene.self_contained |= recording.whole and not gathers.gathering_lines(recording)
             for entry in case.entries:
                 self._consider(case, entry, event)
             self.critics.consider(case, event)
@@ -117,8 +118,19 @@ class OneStep(Rule):
         if finding.kind in _LEFT_TO_OTHERS:
             return
         asked = intent.asked_for(call) if call else ""
-        blatant = bool(call and intent.is_blatant(case, entry, call, self.scene.recording()))
+        recording = self.scene.recording()
+        blatant = bool(call and intent.is_blatant(case, entry, call, recording))
         site = best(site_of(finding), event.site)
+        if (
+            finding.kind == "detached"
+            and site
+            and site.lines[0] in gathers.gathering_lines(recording)
+        ):
+            if known:
+                return  # `Starved` tells of those
+            outcome = finding.message.partition(", so ")[2]
+            message = f"what this gathers has no graph, so {outcome}"
+            finding = replace(finding, message=message, remedy=gathers.REMEDY)
         if (
             call
             and call.switch

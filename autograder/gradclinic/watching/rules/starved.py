@@ -13,6 +13,7 @@ from gradclinic.watching.record.slips import (
     named_but_not_called,
 )
 from gradclinic.watching.record.statements import switched_off_at
+from gradclinic.watching.replay import gathers
 from gradclinic.watching.rules.cut_line import cut_behind, is_run, run_blind_at
 from gradclinic.watching.rules.rule import Rule, Scene
 
@@ -28,7 +29,7 @@ _BLIND = (
 )
 _GATHERED = (
     "Their result is gathered here, and what a collective gives has no graph",
-    "put this rank's own tensor back in the list, or use torch.distributed.nn.all_gather",
+    gathers.REMEDY,
 )
 _RECONNECT = "compute the loss from the model's output with torch operations alone"
 # A finding's line, message, remedy and weights.

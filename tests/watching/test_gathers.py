@@ -1,0 +1,66 @@
+"""A pass that gathers from all ranks is replayed on one, with the others' parts as data."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy, mse_loss
+from torch.optim import SGD
+
+from watching.broken_lines import descend
+from watching.loop_parts import batches, mlp
+from watching.test_loops import watched
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+
+
+@pytest.fixture(autouse=True)
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def into_a_list(own, put_back):
+    parts = [torch.zeros_like(own)]
+    dist.all_gather(parts, own)
+    return torch.cat([own] if put_back else parts)
+
+
+def into_a_tensor(own, put_back):
+    whole = torch.empty_like(own)
+    dist.all_gather_into_tensor(whole, own.detach())
+    if put_back:
+        whole[:] = own
+    return whole
+
+
+def train(gather, put_back=False, local=False, shift=9):
+    model = mlp(outputs=8)
+    opt = SGD(model.parameters())
+    for x, _ in batches():
+        own = (model(x) + shift).log()
+        every = gather(own, put_back)
+        scores = (own if local else every) @ every.T
+        descend(opt, mse_loss(own, x) + cross_entropy(scores, torch.arange(16)))
+    return model
+
+
+@pytest.mark.parametrize("gather", [into_a_list, into_a_tensor])
+def test_a_term_of_gathered_tensors_alone_is_lost(gather, tmp_path):
+    (finding,) = watched(lambda: train(gather), tmp_path).findings
+    assert (finding.kind, finding.source[:15]) == ("detached", "dist.all_gather")
+    assert "back in the list" in finding.remedy
+
+
+@pytest.mark.parametrize("gather", [into_a_list, into_a_tensor])
+@pytest.mark.parametrize("how", ["put_back", "local"])
+def test_a_term_that_has_this_ranks_own_tensor_is_checked_and_clean(gather, how, tmp_path):
+    run = watched(lambda: train(gather, **{how: True}), tmp_path)
+    assert repr(run).startswith("✓ no fault found   (")
+
+
+@pytest.mark.parametrize("gather", [into_a_list, into_a_tensor])
+def test_a_nan_that_is_gathered_is_told_where_it_was_made(gather, tmp_path):
+    (finding,) = watched(lambda: train(gather, local=True, shift=0), tmp_path).findings
+    assert (finding.kind, finding.source) == ("nonfinite", "own = (model(x) + shift).log()")
+    assert finding.message.startswith("log received")
