@@ -258,3 +258,15 @@ def the_critic_is_clipped_for_the_generator_under_a_scaler(fixed):
         nn.utils.clip_grad_norm_((model if fixed else judge).parameters(), 0.1)  # here
         scaler.step(first)
         scaler.update()
+
+
+@broken("nonfinite")
+def root_of_zero_with_gradients_that_are_handed_over(fixed):
+    model, opt = start()
+    for number, (x, y) in enumerate(batches(12)):
+        error = (model(x) - y) * (number != 9)
+        loss = (error.square().sum() + 1e-8 * fixed).sqrt()  # here
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        for weight, gradient in zip(model.parameters(), gradients, strict=True):
+            weight.grad = gradient
+        opt.step()

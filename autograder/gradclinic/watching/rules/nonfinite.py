@@ -113,6 +113,8 @@ class Nonfinite(Rule):
             passed_over = self.pending[0] is not self.ledger.latest and not event.passes
             if passed_over or event.updater in self.pending[0].updaters:
                 self._harmless("the step did not use it")
+        if not finite and not event.passes and self._explain_latest_loss(event.site):
+            return
         if not finite:
             bad = [weight for weight in event.fed if not math.isfinite(weight.size)]
             message = (
@@ -184,6 +186,15 @@ class Nonfinite(Rule):
         recording = self.scene.recording() if suspect.earlier else None
         self._telling(site, message, remedy, bad, recording, suspect.earlier, step=suspect.number)()
         return True
+
+    def _explain_latest_loss(self, site: CallSite) -> bool:
+        """For a gradient that the script took with `torch.autograd.grad`."""
+        log = self.scene.recorder.log
+        value, slot = log.last_scalar or (None, None)
+        if value is not None and slot and measure.is_ordinary(value) and not value.is_complex():
+            event = Backward(self.ledger.passes, self.ledger.step, site, loss=value.item())
+            self._explain(event, Recording(log.calls, slot, log.other_generators), sure=False)
+        return self.done
 
     def _explain(self, event: Backward, recording: Recording, sure: bool = True) -> None:
         if not (self.unchecked and self._check_step(self.unchecked)):
