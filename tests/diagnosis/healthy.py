@@ -1329,3 +1329,14 @@ def temperature_of_a_soft_actor_critic():
         return -(temperature.exp() * (score - 2).detach()).mean()
 
     return loss, (_x(),)
+
+
+def every_view_is_compared_with_every_view():
+    layer = nn.Linear(4, 3)
+
+    def loss(x, other):
+        views = [layer(x), layer(other)]
+        apart = sum(nn.functional.mse_loss(a, b) for a in views for b in views)
+        return views[0].logsumexp(1).mean() + apart
+
+    return loss, (_x(), _x() * 2)

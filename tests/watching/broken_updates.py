@@ -270,3 +270,14 @@ def root_of_zero_with_gradients_that_are_handed_over(fixed):
         for weight, gradient in zip(model.parameters(), gradients, strict=True):
             weight.grad = gradient
         opt.step()
+
+
+@broken("discarded")
+def accumulation_is_cleared_one_batch_late(fixed):
+    model, opt = start()
+    for number, (x, y) in enumerate(batches(24)):
+        (mse_loss(model(x), y) / 4).backward()
+        if number % 4 == 3:
+            opt.step()
+        if number % 4 == (3 if fixed else 0):
+            opt.zero_grad()  # here

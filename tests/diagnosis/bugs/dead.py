@@ -344,3 +344,25 @@ def floor_for_a_probability_is_put_under_its_logarithm(fixed):
         return -logs[:, 0].mean() + 0.1 * -floored.mean()
 
     return loss, (torch.randn(8, 4),)
+
+
+def a_view_is_compared_with_itself(fixed):
+    layer = nn.Linear(4, 3)
+
+    def loss(x, other):
+        first, second = layer(x), layer(other)
+        apart = nn.functional.mse_loss(first, second if fixed else first)  # culprit
+        return first.logsumexp(1).mean() + 0.5 * apart
+
+    return loss, (torch.randn(8, 4), torch.randn(8, 4))
+
+
+def a_view_is_subtracted_from_itself(fixed):
+    layer = nn.Linear(4, 3)
+
+    def loss(x, other):
+        first, second = layer(x), layer(other)
+        gap = first - (second if fixed else first)  # culprit
+        return first.logsumexp(1).mean() + gap.square().mean()
+
+    return loss, (torch.randn(8, 4), torch.randn(8, 4))

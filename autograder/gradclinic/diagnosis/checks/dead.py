@@ -2,7 +2,7 @@
 
 from gradclinic.diagnosis.checks import harmless
 from gradclinic.diagnosis.checks.case import Case
-from gradclinic.diagnosis.checks.dead_causes import explain, is_half
+from gradclinic.diagnosis.checks.dead_causes import compared_with_itself, explain, is_half
 from gradclinic.diagnosis.checks.finding import Kind
 from gradclinic.diagnosis.checks.nondifferentiable import report_step
 from gradclinic.diagnosis.experiments.dead_ends import DeadEnd, find_dead_ends
@@ -138,6 +138,8 @@ def _is_reverse_recurrence(name: str) -> bool:
 def responsible_call(end: DeadEnd) -> Call | None:
     """A gradient that dies in a `cat` or the like was dropped or cancelled by what came after."""
     call = end.call
+    if call and (difference := compared_with_itself(call)):
+        return difference
     if call is None or call.name not in ops.RESHAPES or is_half(call):
         return call
     dropping = ops.CLAMPS | ops.SELECTIONS | ops.OVERWRITES

@@ -44,6 +44,14 @@ def is_half(call: Call) -> bool:
     return any(value.dtype == torch.float16 for value in (*call.inputs, *call.outputs))
 
 
+def compared_with_itself(call: Call) -> Call | None:
+    """The call, or the one that made its input, if it takes a tensor's difference from itself."""
+    for each in (call, *(value.call for value in call.inputs[:1] if value.call)):
+        if each.name in ops.REGRESSIONS and len(each.inputs) == 2 and len(set(each.inputs)) == 1:
+            return each
+    return None
+
+
 def _has_one_entry(it: _Facts) -> bool:
     all_ones = it.call.name == "softmax" and bool(it.outputs) and it.outputs[0].low == 1
     return all_ones or it.call.inputs[0].shape[-1:] == (1,)
@@ -60,6 +68,11 @@ CAUSES: list[Cause[_Facts]] = [
         "the gradient shrinks at every layer, to {it.end.size:.1g} at this {label}",
         "use ReLU-like activations, normalisation or residual connections",
         when=lambda it: it.end.how == "vanished",
+    ),
+    Cause(
+        "{label} is given the same tensor twice",
+        "compare it with its target, or with the other view",
+        when=lambda it: compared_with_itself(it.call) is it.call,
     ),
     Cause(
         "{label} over a single entry gives a constant",

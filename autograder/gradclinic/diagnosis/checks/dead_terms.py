@@ -2,7 +2,7 @@
 
 from gradclinic.diagnosis.checks import dead, nondifferentiable
 from gradclinic.diagnosis.checks.case import Case
-from gradclinic.diagnosis.checks.dead_causes import explain
+from gradclinic.diagnosis.checks.dead_causes import compared_with_itself, explain
 from gradclinic.diagnosis.experiments.dead_ends import DeadEnd, find_dead_ends
 from gradclinic.diagnosis.experiments.gradient_flow import Flow
 from gradclinic.diagnosis.experiments.loss_terms import MAX_TERMS, term_flows, terms_of
@@ -68,7 +68,9 @@ def _is_fault(case: Case, group: list[Value], size: float, end: DeadEnd, whole: 
         confident = end.how == "zero" and size < MET and call.inputs[0].shape[-1:] != (1,)
         by_shift = call.name in ops.SUMS  # as a difference ignores what both sides share
         return (whole or (weights and not by_shift)) and not confident and not _undoes_noise(call)
-    if end.how == "zero" and _can_never_open(case, call):
+    if end.how == "zero" and (
+        _can_never_open(case, call) or (whole and compared_with_itself(call))
+    ):
         return True
     if size < MET or call.name == "prod":  # as with boxes that do not overlap yet
         return False

@@ -24,6 +24,8 @@ class _Loss(NamedTuple):
     weights: list[Weight]
     # An optimiser that it does not reach has stepped since, as if it had.
     meant_for: Updater | None
+    # It was added to the gradient of the last step, which had yet to be cleared.
+    on_old_gradient: bool
 
 
 class Discarded(Rule):
@@ -67,7 +69,8 @@ class Discarded(Rule):
                     self.listens.setdefault(item.site, LISTENS)
                     losses = self.lost.setdefault(updater, {})
                     if item.site not in losses or losses[item.site].backward is not item:
-                        losses[item.site] = _Loss(item, event.site, [], self._meant_for(item))
+                        meant_for, old = self._meant_for(item), updater in weight.used_by
+                        losses[item.site] = _Loss(item, event.site, [], meant_for, old)
                     losses[item.site].weights.append(weight)
 
     def _meant_for(self, item: Backward) -> Updater | None:
@@ -172,7 +175,7 @@ class Discarded(Rule):
             return False
         if not step.fed:
             return step.updater.standard
-        if item.site in used_sites and count > len(used_sites):
+        if item.site in used_sites and count > len(used_sites) and not loss.on_old_gradient:
             return False  # the tail of an accumulation that otherwise works
         if item.read is not False:
             return False
@@ -214,6 +217,9 @@ class Discarded(Rule):
                 "each time: of all those batches, only the last one counts"
             )
             site, remedy = step.site, "step inside the loop, or clear outside it to accumulate"
+        elif made in used_sites and loss.on_old_gradient:
+            message += ": this comes too late, when a new batch has been added to the old gradient"
+            remedy = "call zero_grad() right after step()"
         elif made in used_sites:
             message += ": of the batches between two steps, only the last one counts"
             remedy = "to accumulate, call zero_grad() only right after step()"
