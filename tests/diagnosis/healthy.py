@@ -1340,3 +1340,27 @@ def every_view_is_compared_with_every_view():
         return views[0].logsumexp(1).mean() + apart
 
     return loss, (_x(), _x() * 2)
+
+
+def actor_and_temperature_share_a_loss():
+    actor, temperature = nn.Linear(4, 2), nn.Parameter(torch.zeros(()))
+
+    def loss(x):
+        policy = torch.distributions.Normal(0.0, actor(x).exp())
+        score = policy.log_prob(policy.rsample()).sum(1)
+        return 0.2 * score.mean() - (temperature * (score - 2).detach()).mean()
+
+    return loss, (_x(),)
+
+
+def generator_steps_before_the_discriminators_loss():
+    generator, judge = nn.Linear(4, 4), nn.Linear(4, 1)
+    optimiser, softplus = torch.optim.SGD(generator.parameters(), 0.1), nn.functional.softplus
+
+    def step(real, noise):
+        fake = generator(noise)
+        softplus(-judge(fake)).mean().backward()
+        optimiser.step()
+        return softplus(-judge(real)).mean() + softplus(judge(fake.detach())).mean()
+
+    return step, (torch.randn(2, 3, 4), _x())

@@ -83,6 +83,11 @@ def covariance():
     return factor @ factor.T
 
 
+def test_a_repeated_row_is_no_sign_of_a_clamp():
+    rows = torch.rand(32, 4)
+    assert diagnose(torch.log, rows.repeat(2, 1).requires_grad_()).hazards
+
+
 # What real data cannot bring: each would fail if its argument left its domain.
 OUT_OF_REACH = {
     "well above zero": (torch.log, lambda: torch.rand(8, 4) + 1),

@@ -269,6 +269,7 @@ def root_of_zero_with_gradients_that_are_handed_over(fixed):
         gradients = torch.autograd.grad(loss, list(model.parameters()))
         for weight, gradient in zip(model.parameters(), gradients, strict=True):
             weight.grad = gradient
+        error.square().mean().log10()  # a metric, which is inf as well
         opt.step()
 
 

@@ -34,6 +34,20 @@ def into_a_tensor(own, put_back):
     return whole
 
 
+def without_gradients(own, put_back):
+    with torch.no_grad():
+        parts = [torch.zeros_like(own)]
+        dist.all_gather(parts, own, None)
+    return torch.cat([own] if put_back else parts)
+
+
+def and_then_scaled_in_place(own, put_back):
+    return into_a_tensor(own, put_back).div_(2)
+
+
+GATHERS = [into_a_list, into_a_tensor, without_gradients, and_then_scaled_in_place]
+
+
 def train(gather, put_back=False, local=False, shift=9):
     model = mlp(outputs=8)
     opt = SGD(model.parameters())
@@ -45,14 +59,14 @@ def train(gather, put_back=False, local=False, shift=9):
     return model
 
 
-@pytest.mark.parametrize("gather", [into_a_list, into_a_tensor])
+@pytest.mark.parametrize("gather", GATHERS)
 def test_a_term_of_gathered_tensors_alone_is_lost(gather, tmp_path):
     (finding,) = watched(lambda: train(gather), tmp_path).findings
     assert (finding.kind, finding.source[:15]) == ("detached", "dist.all_gather")
     assert "back in the list" in finding.remedy
 
 
-@pytest.mark.parametrize("gather", [into_a_list, into_a_tensor])
+@pytest.mark.parametrize("gather", GATHERS)
 @pytest.mark.parametrize("how", ["put_back", "local"])
 def test_a_term_that_has_this_ranks_own_tensor_is_checked_and_clean(gather, how, tmp_path):
     run = watched(lambda: train(gather, **{how: True}), tmp_path)
@@ -64,3 +78,17 @@ def test_a_nan_that_is_gathered_is_told_where_it_was_made(gather, tmp_path):
     (finding,) = watched(lambda: train(gather, local=True, shift=0), tmp_path).findings
     assert (finding.kind, finding.source) == ("nonfinite", "own = (model(x) + shift).log()")
     assert finding.message.startswith("log received")
+
+
+def test_a_nan_from_another_rank_is_not_taken_for_this_ranks(monkeypatch, tmp_path):
+    def from_two_ranks(parts, own):
+        parts[0].copy_(own.detach()), parts[1].fill_(torch.nan)
+
+    def gather(own, _):
+        parts = [torch.zeros_like(own), torch.zeros_like(own)]
+        dist.all_gather(parts, own)
+        return torch.cat(parts)
+
+    monkeypatch.setattr(dist, "all_gather", from_two_ranks)
+    (finding,) = watched(lambda: train(gather, local=True), tmp_path).findings
+    assert (finding.kind, "another rank" in finding.message) == ("nonfinite", True)

@@ -17,6 +17,9 @@ class Meter:
 
     def add(self, value):
         self.values.append(value)
+        self.trim()
+
+    def trim(self):
         while len(self.values) > self.size:
             del self.values[0]
 
@@ -56,6 +59,70 @@ def kinds(run):
 @pytest.mark.parametrize(("size", "expected"), [(40, []), (100, []), (100_000, ["growing"])])
 def test_a_window_of_losses_is_a_leak_only_if_it_is_long(loop, size, expected, tmp_path):
     assert kinds(watched(loop, tmp_path, size, replay=False)) == expected
+
+
+def trimmed_afterwards():
+    kept = []
+    for loss in losses():
+        kept.append(loss)
+    kept = kept[-10:]
+
+
+def window_of_a_chained_average():
+    model, opt = start()
+    averages = [model[0].weight.detach()]
+    for x, y in batches(60):
+        descend(opt, mse_loss(model(x), y))
+        averages.append(0.9 * averages[-1] + 0.1 * model[0].weight)
+        averages = averages[-5:]
+
+
+@pytest.mark.parametrize("loop", [trimmed_afterwards, window_of_a_chained_average])
+def test_a_trim_that_frees_no_graph_is_no_excuse(loop, tmp_path):
+    assert kinds(watched(loop, tmp_path, replay=False)) == ["growing"]
+
+
+@pytest.mark.parametrize(
+    ("bad", "expected"),
+    [
+        (lambda number: number >= 90, ["nonfinite"]),
+        (lambda number: number % 4 != 3, ["nonfinite"]),
+        (lambda number: 80 <= number < 90, []),
+        (lambda number: number % 3 == 1, []),
+    ],
+    ids=["the last", "most", "a stretch", "some"],
+)
+def test_to_skip_bad_losses_is_no_cure_if_training_stops(bad, expected, tmp_path):
+    def loop():
+        model, opt = start()
+        for number in range(100):
+            loss = mse_loss(model(X), Y * (torch.nan if bad(number) else 1))
+            loss.backward()
+            if loss.isfinite():
+                opt.step()
+            opt.zero_grad()
+
+    assert kinds(watched(loop, tmp_path)) == expected
+
+
+@pytest.mark.parametrize("habit", ["accumulates", "has another model", "has skipped a batch"])
+def test_a_nan_that_an_update_by_hand_applies_later_is_told_at_its_operation(habit, tmp_path):
+    def loop():
+        weight, other = (torch.ones(8, 1, requires_grad=True) for _ in range(2))
+        for number, (x, y) in enumerate(batches(16)):
+            y = y * (torch.nan if habit == "has skipped a batch" and number == 2 else 1)
+            loss = ((x @ weight - y) * (number != 5)).square().mean().sqrt()
+            loss.backward()
+            if habit == "has another model":
+                mse_loss(x @ other, y).backward()
+            if habit != "accumulates" or number % 4 == 3:
+                with torch.no_grad():
+                    if loss.isfinite() or habit == "accumulates":
+                        weight -= 0.01 * weight.grad
+                weight.grad = other.grad = None
+
+    (finding,) = watched(loop, tmp_path).findings
+    assert finding.message.startswith("sqrt received 0")
 
 
 class SquaredError(torch.autograd.Function):

@@ -188,21 +188,27 @@ class ModelObserver:
         return site if site and not last_pass_is_averaged(wrapper()) else NOWHERE
 
     def _gathered(
-        self, *args: Any, group: Any = None, async_op: Any = False, **named: Any
+        self,
+        filled: Any = None,
+        own: Any = None,
+        group: Any = None,
+        async_op: Any = False,
+        *_: Any,
+        **named: Any,
     ) -> After:
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() or self.recorder.log.slot_of(own)):
             return None
-        if self.ledger.passes < 2:
-            given = [tensor.grad_fn for tensor in values_in((args, named), 2)]
+        if self.ledger.passes < 2 and torch.is_grad_enabled():
+            given = [tensor.grad_fn for tensor in values_in(((filled, own), named), 2)]
             for leaf in filter(measure.is_ordinary, graph.walk(given).leaves):
                 weight = self.ledger.weight(leaf)
                 weight.gathered = weight.gathered or site_here()
-        if len(args) != 2 or async_op or not self.recorder.pause():
+        if own is None or async_op or not self.recorder.pause():
             return None
 
         def after(result: Any) -> None:
             if result is not RAISED and (rank := torch.distributed.get_rank(group)) >= 0:
-                record_gather(self.recorder.log, args[0], args[1], rank)
+                record_gather(self.recorder.log, filled, own, rank)
             self.recorder.listen()
 
         return after

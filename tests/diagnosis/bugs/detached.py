@@ -519,3 +519,27 @@ def learnt_first_state_is_detached(fixed):
         return layer(x, first if fixed else first.detach())[0].square().mean()  # culprit
 
     return loss, (torch.randn(8, 4),)
+
+
+def entropy_is_detached_in_the_actors_loss(fixed):
+    actor, temperature = nn.Linear(4, 2), nn.Parameter(torch.zeros(()))
+
+    def loss(x):
+        policy = torch.distributions.Normal(0.0, actor(x).exp())
+        action = policy.rsample()
+        score = policy.log_prob(action).sum(1)
+        entropy = temperature.exp() * (score if fixed else score.detach())  # culprit
+        return (entropy + action.square().sum(1)).mean()
+
+    return loss, (torch.randn(8, 4),)
+
+
+def score_is_detached_beside_a_learnt_baseline(fixed):
+    actor, baseline = nn.Linear(4, 3), nn.Parameter(torch.zeros(()))
+
+    def loss(x, reward):
+        policy = torch.distributions.Categorical(logits=actor(x))
+        score = policy.log_prob(policy.sample())
+        return -((score if fixed else score.detach()) * (reward - baseline)).mean()  # culprit
+
+    return loss, (torch.randn(8, 4), torch.randn(8))

@@ -61,7 +61,8 @@ def _judged_beside_real(case: Case, group: list[Call], joins: list[Call]) -> boo
         return False
     fake = (descendants(group) | set(group)) & case.contributing
     stepped = _stepped(case)
-    if mask & stepped and not stepped & union(call.live for call in joins):
+    taken = joins[0].index in {call.index for call in leading_to(case.whole_tape.backwards)}
+    if taken and mask & stepped and not stepped & union(call.live for call in joins):
         return False  # this is the generator's step
     before = descendants(group, _is_tracked) & case.contributing
     if any(_joins_batches(call, mask) for call in before if not _is_tracked(call)):
@@ -82,7 +83,7 @@ def _judged_beside_real(case: Case, group: list[Call], joins: list[Call]) -> boo
 
 def _layer_of(call: Call) -> object:
     """What two uses of one layer have in common."""
-    return call.raw, call.live, tuple(len(value.shape) for value in call.outputs)
+    return call.raw, call.live, any(value.shape for value in call.outputs)
 
 
 def _joins_batches(call: Call, mask: int) -> bool:
@@ -125,10 +126,14 @@ def _weights_a_score(case: Case, group: list[Call], joins: list[Call]) -> bool:
 def _tunes_a_temperature(case: Case, group: list[Call], joins: list[Call]) -> bool:
     """As in SAC, where the log-probability of a sample is a constant in the loss of one number."""
     factors = [value for call in joins for value in call.inputs if value.live]
-    single = all(case.subject.tensors[i].numel() == 1 for v in factors for i in bits(v.live))
+    numbers = all(case.subject.tensors[i].numel() == 1 for v in factors for i in bits(v.live))
     scores = [call for call in leading_to(group) if call.role == "log_prob"]
     drawn = any(call.name in ops.NOISE or call.role == "sample" for call in leading_to(scores))
-    return single and drawn and all(call.name == "mul" for call in joins)
+    # If the loss trains the policy too, it needs that log-probability with its gradient as well.
+    whole = descendants(scores, lambda call: not _is_tracked(call))
+    trained = [value for value in case.results if value.live & lost(group)]
+    weighted = all(call.name == "mul" for call in joins) and all(v.scalar for v in factors)
+    return numbers and drawn and weighted and all(value.call in whole for value in trained)
 
 
 def _is_carried_state(case: Case, group: list[Call], joins: list[Call]) -> bool:

@@ -170,6 +170,7 @@ def _ends(wide: Tensor) -> tuple[float, float]:
     low, high = _round_ends(wide)
     seen = wide.aminmax()
     # Where numbers that otherwise differ pile up, the loader has clamped them.
+    wide = wide.unique(dim=0) if wide.ndim > 1 else wide
     ends = (wide == seen.min), (wide == seen.max)
     inner = wide[~(ends[0] | ends[1])]
     if len(inner) > 1 and len(inner.unique()) > 0.9 * len(inner) and inner.frac().any():

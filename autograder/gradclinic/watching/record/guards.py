@@ -4,7 +4,7 @@ A run may end before a step is due or a window is full, and a script may drop a 
 """
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from gradclinic.watching.record.sites import CallSite, visible_variables
 from gradclinic.watching.record.syntax import (
@@ -12,6 +12,7 @@ from gradclinic.watching.record.syntax import (
     last_name,
     loops_around,
     nodes_of,
+    scope_around,
     spans,
     whole_number,
 )
@@ -82,13 +83,19 @@ def period_of(guard: CallSite) -> int | None:
     return None
 
 
-def longest_kept(name: str, files: Iterable[str], owner: object) -> int:
-    """The length beyond which the source trims this list. It is 0 if none is found."""
+def longest_kept(name: str, filled: CallSite, owner: object) -> int:
+    """The length beyond which the code that fills this list trims it. It is 0 if none is found."""
+    if not filled:
+        return 0
     known = visible_variables() | ({} if owner is None else {"self": owner})
+    loops = [loop for _, loop in loops_around(CallSite(filled.lines[:1]))]
+    filename, lineno = filled.lines[0]
+    classes = [n for n in nodes_of(filename) if isinstance(n, ast.ClassDef) and spans(n, lineno)]
+    # Any method may trim an attribute. A variable must be trimmed in the loop that fills it.
+    scope = (*classes[-1:] * (owner is not None), *loops, scope_around(filename, lineno))[0]
     limits = (
         whole_number(limit, known)
-        for filename in files
-        for node in nodes_of(filename)
+        for node in ast.walk(scope)
         for limit in _limits_set_by(node, name)
     )
     return max(limits, default=0)
@@ -103,7 +110,8 @@ def _limits_set_by(statement: ast.AST, name: str) -> Iterator[ast.expr]:
             yield statement.test.comparators[0]
     elif _trims(statement, name):
         for part in (node for node in ast.walk(statement) if isinstance(node, ast.Slice)):
-            if isinstance(end := part.lower or part.upper, ast.UnaryOp):
+            end = part.upper if isinstance(statement, ast.Delete) else part.lower
+            if isinstance(end, ast.UnaryOp):
                 yield end.operand
 
 

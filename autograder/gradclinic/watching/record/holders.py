@@ -72,13 +72,12 @@ def holder_of(
 
 def locate(holder: Holder, near: CallSite) -> Holder:
     """Find the line that fills it, and any that trims it."""
-    files = {*files_of(holder.objects), *(filename for filename, _ in near.lines)}
-    owner = holder.objects[-1] if holder.objects else None
-    holder.bounded |= 0 < longest_kept(holder.names[-1], files, owner) < LONG
     holder.builds_up = adds_to(holder.names[-1], near, files_of(holder.objects))
     in_module = any(isinstance(item, nn.Module) for item in holder.objects)
     names = holder.names[-in_module:]
     holder.site = statement_storing(names[::-1], near, holder.objects)
+    owner = holder.objects[-1] if holder.objects else None
+    holder.bounded |= 0 < longest_kept(holder.names[-1], holder.site, owner) < LONG
     return holder
 
 

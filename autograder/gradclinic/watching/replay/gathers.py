@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradclinic.watching.record.sites import Line
-from gradclinic.watching.replay.call_log import CallLog
+from gradclinic.watching.replay.call_log import EARLY_PASSES, CallLog
 from gradclinic.watching.replay.recording import Recording
 
 REMEDY = "put this rank's own tensor back in the list, or use torch.distributed.nn.all_gather"
@@ -27,8 +27,12 @@ def record_gather(log: CallLog, filled: Any, own: Tensor, rank: int) -> None:
     for part in parts:
         log.slots.pop(id(part), None)
         log.memory.pop(part.untyped_storage(), None)
-        log.outside(part).gathered = True
+        slot = log.outside(part)
+        slot.gathered = True
+        if log.passes < EARLY_PASSES:  # it may be filled again before those are replayed
+            slot.held = slot.held.clone()
     part, place = (filled, rank) if isinstance(filled, Tensor) else (parts[rank], 0)
+    log.outside(part).own = slice(place * own.numel(), (place + 1) * own.numel())
     if log.slot_of(own) and own.numel() and part.grad_fn is None:
         call = log.begin(lambda: _with_own_part, (part, own, place), {})
         call.cuts = own.requires_grad
@@ -37,3 +41,11 @@ def record_gather(log: CallLog, filled: Any, own: Tensor, rank: int) -> None:
 
 def gathering_lines(recording: Recording) -> set[Line | None]:
     return {call.line for call in recording.every if call.target() is _with_own_part}
+
+
+def line_given_nan(recording: Recording) -> Line | None:
+    """Where a NaN from another rank is first used, if this rank's own parts have none."""
+    spoilt = [slot for slot in recording.outside if slot.gathered and slot.held.isnan().any()]
+    if not spoilt or any(s.own and s.held.flatten()[s.own].isnan().any() for s in spoilt):
+        return None
+    return recording.line_of(spoilt[0])

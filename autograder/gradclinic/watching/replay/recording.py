@@ -39,6 +39,8 @@ class Slot:
     side: SideResult | None = None
     # The ranks computed it in this pass, so it is no part of the batch.
     gathered: bool = False
+    # For what is gathered, its entries that are this rank's own, when it is flattened.
+    own: slice | None = None
 
     @property
     def call(self) -> Recorded | None:

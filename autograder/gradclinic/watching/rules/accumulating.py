@@ -66,7 +66,7 @@ class Accumulating(Rule):
                 len(graphs) >= GRAPHS and len(steps) > 1 and min(steps) < STEPS - 2
             )
             chained = any(len(ages - {0}) >= STEPS for ages in graphs)
-            if grows and (locate(holder, event.site).builds_up or chained) and not holder.bounded:
+            if grows and ((locate(holder, event.site).builds_up and not holder.bounded) or chained):
                 message = (
                     f"`{holder.path}` keeps graphs from {len(steps)} earlier steps in memory, "
                     "and no backward pass uses them"

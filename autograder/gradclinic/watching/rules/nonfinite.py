@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,10 @@ MANY_ENTRIES = 2**27
 EARLY_STEPS = 2
 # So many overflows running are no longer the loss scale finding its level.
 SKIPS = 30
-BAD_SCALED_LOSSES, RARE = 3, 0.01
+BAD_SCALED_LOSSES, RARE, MOST = 3, 0.01, 0.5
+# A run that skips so many at its end has stopped training.
+LAST_LOSSES = 5
+MAX_WITHHELD = 10
 
 
 @dataclass
@@ -36,6 +39,13 @@ class _Suspect:
     earlier: dict[int, Tensor] = field(default_factory=dict)
 
 
+class _Withheld(NamedTuple):
+    """A finding that is dropped if one of these weights gets a finite gradient again."""
+
+    tell: Callable[[], None]
+    weights: set[Weight]
+
+
 class Nonfinite(Rule):
     kind = "nonfinite"
 
@@ -45,44 +55,49 @@ class Nonfinite(Rule):
         # A pass that gave inf or NaN, and has done no harm yet.
         self.pending: tuple[Backward, Recording] | None = None
         self.unchecked: _Suspect | None = None
-        # With no optimiser, what tells of that pass, unless the next shows that it was skipped.
-        self.withheld: Callable[[], None] | None = None
-        self.skips_by_hand = False
+        self.withheld: _Withheld | None = None
 
     def backward(self, event: Backward) -> None:
         if self.done:
             return
         bad_loss = event.loss is not None and not math.isfinite(event.loss)
-        if self.withheld and not _are_finite(self.pending[0].reached if self.pending else []):
-            self._tell_withheld()
-            return
-        if self.withheld:
-            self.withheld, self.skips_by_hand = None, True
-        persistent = self.strike("loss", SKIPS, bad_loss)
-        # The loss is read before it is scaled, so no lower scale will mend it.
-        if bad_loss and event.scaled:
-            self.strikes["scaled"] += 1
-            persistent |= self.strikes["scaled"] >= max(BAD_SCALED_LOSSES, RARE * event.number)
+        persistent = self._count_loss(event, bad_loss)
         if event.finite and not bad_loss:
             self.strike("skips", SKIPS, False)
-            if self.pending and self.skips_by_hand:
-                self._harmless("the weights are still finite")
+            if self.withheld and not self.withheld.weights.isdisjoint(event.reached):
+                self.withheld = None
+                if self.pending and not self.ledger.updaters:
+                    self._harmless("the weights are still finite")
             return
         if event.scaled and not bad_loss and event.new_scaler:
             return  # a new scaler has yet to find its level
         if self.pending and any(weight.fresh > 1 for weight in event.reached):
             return  # still the same accumulation
         self.pending = (event, self.scene.recording())
-        if persistent or self.strike("skips", SKIPS) or weights_with_nan(self.pending[1]):
+        spoilt = weights_with_nan(self.pending[1])
+        reached = [t for weight in event.reached if (t := weight.tensor()) is not None]
+        if self.withheld and (spoilt or not measure.all_finite(reached)):
+            self.withheld.tell()
+        elif persistent or self.strike("skips", SKIPS) or spoilt:
             self._explain(*self.pending)
-        elif not self.ledger.updaters and not self.skips_by_hand:
-            # No event comes before an update by hand, after which the pass could not be replayed.
-            self.withheld = self._telling_of(*self.pending)
+        elif self._may_be_wanted_later():
+            self.strikes["withheld"] += 1
+            self.withheld = _Withheld(self._telling_of(*self.pending), set(event.reached))
 
-    def _tell_withheld(self) -> None:
-        tell, self.withheld = self.withheld, None
-        if tell:
-            tell()
+    def _count_loss(self, event: Backward, bad: bool) -> bool:
+        """Return whether so many have been inf or NaN that to skip them is no cure."""
+        running = self.strike("loss", SKIPS, bad)
+        if not bad:
+            return False
+        self.strikes["losses"] += 1
+        # The loss is read before it is scaled, so no lower scale will mend it.
+        least, share = (BAD_SCALED_LOSSES, RARE) if event.scaled else (SKIPS, MOST)
+        return running or self.strikes["losses"] >= max(least, share * event.number)
+
+    def _may_be_wanted_later(self) -> bool:
+        """No event comes before an update by hand, or says that a run will skip to its end."""
+        due = not self.ledger.updaters or self.strikes["loss"] == LAST_LOSSES
+        return due and self.strikes["withheld"] < MAX_WITHHELD
 
     def clear(self, event: Clear) -> None:
         if self.pending and any(self.pending[0] in w.passes.values() for w in event.lost):
@@ -113,7 +128,7 @@ class Nonfinite(Rule):
             passed_over = self.pending[0] is not self.ledger.latest and not event.passes
             if passed_over or event.updater in self.pending[0].updaters:
                 self._harmless("the step did not use it")
-        if not finite and not event.passes and self._explain_latest_loss(event.site):
+        if not finite and not event.passes and self._explain_taken_gradient(event.site):
             return
         if not finite:
             bad = [weight for weight in event.fed if not math.isfinite(weight.size)]
@@ -187,13 +202,14 @@ class Nonfinite(Rule):
         self._telling(site, message, remedy, bad, recording, suspect.earlier, step=suspect.number)()
         return True
 
-    def _explain_latest_loss(self, site: CallSite) -> bool:
-        """For a gradient that the script took with `torch.autograd.grad`."""
+    def _explain_taken_gradient(self, site: CallSite) -> bool:
+        """For one that the script took with `torch.autograd.grad`."""
         log = self.scene.recorder.log
-        value, slot = log.last_scalar or (None, None)
-        if value is not None and slot and measure.is_ordinary(value) and not value.is_complex():
-            event = Backward(self.ledger.passes, self.ledger.step, site, loss=value.item())
-            self._explain(event, Recording(log.calls, slot, log.other_generators), sure=False)
+        taken = [call for call in log.calls if call.target() is torch.autograd.grad]
+        if taken and taken[-1].inputs:
+            recording = Recording(log.calls, taken[-1].inputs[0], log.other_generators)
+            event = Backward(self.ledger.passes, self.ledger.step, site)
+            self._explain(event, recording, sure=False)
         return self.done
 
     def _explain(self, event: Backward, recording: Recording, sure: bool = True) -> None:
@@ -229,7 +245,7 @@ class Nonfinite(Rule):
                 data = saved_step.contents(recording, step, earlier or {})
 
         def tell() -> None:
-            self.done, self.pending, self.unchecked = True, None, None
+            self.done, self.pending, self.unchecked, self.withheld = True, None, None, None
             rank = "" if self.scene.rank() is None else f"-rank{self.scene.rank()}"
             with self._saving():
                 if data:
@@ -255,7 +271,8 @@ class Nonfinite(Rule):
 
     def finish(self, error: BaseException | None) -> None:
         """A script often stops at a NaN of its own accord, or at an error that the NaN causes."""
-        self._tell_withheld()
+        if self.withheld:
+            self.withheld.tell()
         if self.done or (self.unchecked and self._check_step(self.unchecked)):
             return
         if not error and (latest := self.ledger.latest) and self._skips_the_last(latest):
@@ -277,7 +294,3 @@ class Nonfinite(Rule):
                 self._explain(
                     event, self.scene.recording() if self.scene.failed else recording, False
                 )
-
-
-def _are_finite(weights: list[Weight]) -> bool:
-    return measure.all_finite([t for weight in weights if (t := weight.tensor()) is not None])

@@ -21,6 +21,7 @@ from gradclinic.watching.record.sites import (
     visible_variables,
 )
 from gradclinic.watching.record.statements import statement_storing
+from gradclinic.watching.replay import gathers
 from gradclinic.watching.replay.examine import AnotherLoss, NotReplayable, examined
 from gradclinic.watching.replay.recording import Recording, Slot
 from gradclinic.watching.rules.rule import Scene, carried_over, site_of
@@ -51,7 +52,7 @@ def weights_with_nan(recording: Recording) -> list[Tensor]:
 def origin_of(event: Backward, recording: Recording, scene: Scene) -> NonfiniteOrigin:
     if found := _in_weights(event, recording, scene) or _in_batch(event, recording, scene):
         return found
-    if found := _in_buffers(recording):
+    if found := _in_buffers(recording) or _in_other_ranks(recording):
         return found
     try:
         if not scene.replay:
@@ -131,6 +132,13 @@ def _in_buffers(recording: Recording) -> NonfiniteOrigin | None:
                 )
                 return NonfiniteOrigin(site_at(makers[0]), message, "keep the divisor from zero")
     return None
+
+
+def _in_other_ranks(recording: Recording) -> NonfiniteOrigin | None:
+    if not (line := gathers.line_given_nan(recording)):
+        return None
+    message = "this line takes in a NaN that another rank has made, and that was gathered from it"
+    return NonfiniteOrigin(site_at(line), message, "see the finding of that rank")
 
 
 def _in_batch(event: Backward, recording: Recording, scene: Scene) -> NonfiniteOrigin | None:
