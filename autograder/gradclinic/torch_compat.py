@@ -212,6 +212,13 @@ def is_grad_switch(name: str) -> bool:
     return name == "_set_grad_enabled"
 
 
+def gathered_by(function: type, args: tuple[Any, ...]) -> tuple[Tensor, Any] | None:
+    """The tensor and the group, if this is the Function of `torch.distributed.nn.all_gather`."""
+    name = f"{function.__module__}.{function.__name__}"
+    gathers = name == "torch.distributed.nn.functional._AllGather" and len(args) == 2
+    return (args[1], args[0]) if gathers and isinstance(args[1], Tensor) else None
+
+
 @DIAGNOSIS.needs("torch._C._are_functorch_transforms_active")
 def inside_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()

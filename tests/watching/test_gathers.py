@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.nn.functional import all_gather
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.optim import SGD
 
@@ -10,14 +11,10 @@ from watching.broken_lines import descend
 from watching.loop_parts import batches, mlp
 from watching.test_loops import watched
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
-
-
-@pytest.fixture(autouse=True)
-def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*deprecated"),
+    pytest.mark.usefixtures("one_rank"),
+]
 
 
 def into_a_list(own, put_back):
@@ -45,7 +42,19 @@ def and_then_scaled_in_place(own, put_back):
     return into_a_tensor(own, put_back).div_(2)
 
 
-GATHERS = [into_a_list, into_a_tensor, without_gradients, and_then_scaled_in_place]
+def as_lightning_does(own, put_back):
+    with torch.set_grad_enabled(put_back):
+        parts = all_gather(own)
+    return torch.cat(parts)
+
+
+GATHERS = [
+    into_a_list,
+    into_a_tensor,
+    without_gradients,
+    and_then_scaled_in_place,
+    as_lightning_does,
+]
 
 
 def train(gather, put_back=False, local=False, shift=9):
@@ -62,7 +71,7 @@ def train(gather, put_back=False, local=False, shift=9):
 @pytest.mark.parametrize("gather", GATHERS)
 def test_a_term_of_gathered_tensors_alone_is_lost(gather, tmp_path):
     (finding,) = watched(lambda: train(gather), tmp_path).findings
-    assert (finding.kind, finding.source[:15]) == ("detached", "dist.all_gather")
+    assert (finding.kind, "all_gather" in finding.source) == ("detached", True)
     assert "back in the list" in finding.remedy
 
 

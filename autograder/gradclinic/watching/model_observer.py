@@ -207,8 +207,7 @@ class ModelObserver:
             return None
 
         def after(result: Any) -> None:
-            if result is not RAISED and (rank := torch.distributed.get_rank(group)) >= 0:
-                record_gather(self.recorder.log, filled, own, rank)
+            record_gather(self.recorder.log, RAISED if result is RAISED else filled, own, group)
             self.recorder.listen()
 
         return after

@@ -1,6 +1,6 @@
 """Records a gather as a call that needs no other rank, so that its pass can be replayed.
 
-The other ranks' parts are kept as data. This rank's own is a copy with no graph, as in the run.
+The other ranks' parts are kept as data. This rank's own has a graph if it had one in the run.
 """
 
 from typing import Any
@@ -8,33 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradclinic.watching.record.patches import RAISED
 from gradclinic.watching.record.sites import Line
 from gradclinic.watching.replay.call_log import EARLY_PASSES, CallLog
 from gradclinic.watching.replay.recording import Recording
 
-REMEDY = "put this rank's own tensor back in the list, or use torch.distributed.nn.all_gather"
+REMEDY = (
+    "put this rank's own tensor back in the list, or gather with gradients: "
+    "torch.distributed.nn.all_gather, or sync_grads=True in Lightning"
+)
 
 
-def _with_own_part(whole: Tensor, own: Tensor, place: int) -> Tensor:
+def _with_own_part(whole: Tensor, own: Tensor, place: int, keeps_graph: bool) -> Tensor:
     parts = list(whole.reshape(-1, *own.shape))
-    parts[place] = own.detach()
+    parts[place] = own if keeps_graph else own.detach()
     return torch.stack(parts).view(whole.shape)
 
 
-def record_gather(log: CallLog, filled: Any, own: Tensor, rank: int) -> None:
+def record_gather(log: CallLog, filled: Any, own: Tensor, group: Any) -> None:
     """`filled` is what the collective has written into: one tensor, or one for each rank."""
+    if filled is RAISED or (rank := torch.distributed.get_rank(group)) < 0:
+        return
     parts = [filled] if isinstance(filled, Tensor) else list(filled)
     for part in parts:
         log.slots.pop(id(part), None)
         log.memory.pop(part.untyped_storage(), None)
         slot = log.outside(part)
-        slot.gathered = True
+        slot.gathered, slot.computed = True, False
         if log.passes < EARLY_PASSES:  # it may be filled again before those are replayed
             slot.held = slot.held.clone()
     part, place = (filled, rank) if isinstance(filled, Tensor) else (parts[rank], 0)
     log.outside(part).own = slice(place * own.numel(), (place + 1) * own.numel())
-    if log.slot_of(own) and own.numel() and part.grad_fn is None:
-        call = log.begin(lambda: _with_own_part, (part, own, place), {})
+    if log.slot_of(own) and own.numel():
+        call = log.begin(lambda: _with_own_part, (part, own, place, part.grad_fn is not None), {})
         call.cuts = own.requires_grad
         log.finish(call, part)
 

@@ -26,6 +26,7 @@ from gradclinic.watching.record.sites import (
 )
 from gradclinic.watching.record.slips import COPYING
 from gradclinic.watching.replay.call_log import EARLY_PASSES, CallLog
+from gradclinic.watching.replay.gathers import record_gather
 from gradclinic.watching.replay.nested import values_in
 from gradclinic.watching.replay.recording import (
     ADDITIONS,
@@ -34,6 +35,7 @@ from gradclinic.watching.replay.recording import (
     generator_states,
     is_loss_function,
 )
+from gradclinic.watching.replay.redirection import Redirection, is_redirected
 
 # Calls that no backward pass follows are dropped once they hold this much.
 MAX_BYTES = 2**27
@@ -74,7 +76,7 @@ class Recorder(TorchFunctionMode):
         self.readable: Backward | None = None
         # While a rule wants them, in order: the calls that edit a tensor, or look as if they do.
         self.edits: dict[TensorEdit, None] | None = None
-        self.log = CallLog()
+        self.log, self.redirection = CallLog(), Redirection(self)
         # The wall clock and the CPU's at the last backward pass, if that had many functions.
         self.began: tuple[float, float] | None = None
         self.seen = self.costly = 0
@@ -204,6 +206,8 @@ class Recorder(TorchFunctionMode):
 
     def before_module(self, module: nn.Module, args: Any, kwargs: Any) -> Callable[[Any], None]:
         """For a module that the script itself calls."""
+        if is_redirected(module):
+            return self.redirection.before(module)
         trainers = self.trainers
         if type(module) in self.trainer_classes and not self.top_level:
             self.trainers += 1
@@ -222,6 +226,7 @@ class Recorder(TorchFunctionMode):
                 self.log.reset()
             call = self.log.begin(self.log.modules.reference(module), args, kwargs)
             call.is_module, call.random = True, (generator_states(), None)
+            call.through_wrapper = self.redirection.in_wrapper
             call.version = self.log.modules.version(module)
             trained = self.log.modules.trains(module)
             call.cuts = trained if recording else any(tensor.requires_grad for tensor in given)
@@ -253,13 +258,18 @@ class Recorder(TorchFunctionMode):
             return None
         # One that is given a function, as a checkpoint is, runs modules that are not known here.
         known = not any(map(callable, args)) and not torch_compat.inside_func_transform()
-        call = self.log.begin(lambda: function.apply, args, kwargs) if known else None
+        gather = torch_compat.gathered_by(function, args)
+        call = (
+            self.log.begin(lambda: function.apply, args, kwargs) if known and not gather else None
+        )
         self.inside = True
 
         def after(result: Any) -> None:
             self.inside = False
             if call:
                 self.log.finish(call, result)
+            elif gather:
+                record_gather(self.log, result, *gather)
             self.listen()
 
         return after

@@ -90,7 +90,8 @@ class Drift(Rule):
             elif before or (bound and not gradient and not self.models.uneven):
                 parted.append(weight)
                 same_gradient &= gradient
-            elif gradient and weight.tensor().numel() > 8:
+            # A few numbers may have equal gradients by chance, unless DDP averages them.
+            elif gradient and (weight.wrapped or weight.tensor().numel() > 8):
                 apart.append(weight)
         if not (parted or apart):
             return
