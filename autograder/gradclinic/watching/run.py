@@ -165,7 +165,8 @@ class WatchedRun:
         self.findings.sort(key=lambda item: results.priority(item.kind, item.step))
         if not self._quiet:
             with suppress(OSError, ValueError):
-                print(results.describe(asdict(finding)), file=sys.stderr, flush=True)
+                # In one piece, since ranks that share a terminal tell of it at the same time.
+                print(results.describe(asdict(finding)) + "\n", end="", file=sys.stderr, flush=True)
         self._on_change()
 
     def _plain(self) -> dict[str, Any]:
