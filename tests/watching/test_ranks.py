@@ -196,13 +196,18 @@ dist.destroy_process_group()
 """
 
 
-def test_ranks_under_torchrun_drift_and_share_one_file(tmp_path):
-    (tmp_path / "train.py").write_text(RANKS)
-    (tmp_path / "run.rank1.json").write_text("left by an earlier run")
+def on_two_ranks(tmp_path, script):
+    (tmp_path / "train.py").write_text(script)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     status, _, errors = python(tmp_path, *torchrun, *WATCH, "--json", "run.json", "train.py")
     assert status == 0, errors
+    return errors
+
+
+def test_ranks_under_torchrun_drift_and_share_one_file(tmp_path):
+    (tmp_path / "run.rank1.json").write_text("left by an earlier run")
+    errors = on_two_ranks(tmp_path, RANKS)
     found = sorted(findings(tmp_path / "run.json"), key=lambda item: item["lineno"])
     starts = ["output", "loss =", "body =", "opt.pa", "edited", "bare =", "step =", "with ("]
     expected = [*(("drift", start) for start in starts), ("starved", "dist.a")]
@@ -213,3 +218,29 @@ def test_ranks_under_torchrun_drift_and_share_one_file(tmp_path):
     assert finding in findings(tmp_path / f"run.rank{finding['rank']}.json")
     assert "gradclinic (rank 0)" in errors
     assert "gradclinic (rank 1)" in errors
+
+
+ONE_BAD_BATCH = """
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+opt = torch.optim.SGD(model.parameters())
+for step in range(4):
+    error = model(torch.randn(8, 4)) * (step != 2 or dist.get_rank() == 0)
+    loss = error.square().mean().sqrt()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_a_nan_that_ddp_spreads_is_told_where_it_was_made(tmp_path):
+    on_two_ranks(tmp_path, ONE_BAD_BATCH)
+    (finding,) = findings(tmp_path / "run.json")
+    assert (finding["rank"], finding["step"], finding["message"][:4]) == (1, 2, "sqrt")
+    (echo,) = findings(tmp_path / "run.rank0.json")
+    assert "from another rank" in echo["message"]

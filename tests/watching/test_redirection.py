@@ -1,4 +1,4 @@
-"""A step that a trainer sends through DDP, by replacing `forward` for one call, is checked too."""
+"""A step is checked though a trainer replaces `forward`, or the default dtype, for it alone."""
 
 import pytest
 import torch
@@ -74,3 +74,24 @@ def root_of_zero(output, number):
 def test_a_fault_in_the_step_is_told_at_its_line(fault, kind, find_unused, tmp_path):
     (finding,) = watched(lambda: train(fault, find_unused), tmp_path).findings
     assert (finding.kind, finding.lineno) == (kind, fault.__code__.co_firstlineno + 1)
+
+
+def test_a_default_dtype_that_holds_for_the_step_alone_is_replayed(find_unused, tmp_path):
+    class Mixing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.double()) @ torch.ones(1, 1)
+
+    def loop():
+        model = Mixing(8, 1).double()
+        wrapper = DistributedDataParallel(model, find_unused_parameters=find_unused)
+        opt = SGD(model.parameters())
+        for x, _ in batches():
+            torch.set_default_dtype(torch.float64)
+            try:
+                loss = wrapper(x).square().mean()
+            finally:
+                torch.set_default_dtype(torch.float32)
+            descend(opt, loss)
+
+    assert repr(watched(loop, tmp_path)).startswith("✓ no fault found   (")
+    assert torch.get_default_dtype() == torch.float32

@@ -34,6 +34,8 @@ KINDS = (
     "growing",
 )
 Plain = Mapping[str, Any]
+# The remedy of a finding that only echoes another rank's.
+SEE_OTHER_RANK = "see the finding of the rank that made it"
 
 
 def priority(kind: str, step: int) -> tuple[int, int]:
@@ -97,7 +99,10 @@ def merged(parts: Iterable[Plain]) -> dict[str, Any]:
     """One result for several processes, with each fault once."""
     parts = list(parts)
     findings: dict[object, Plain] = {}
-    every = (finding for part in parts for finding in part["findings"])
+    every = [finding for part in parts for finding in part["findings"]]
+    own = [finding for finding in every if finding.get("remedy") != SEE_OTHER_RANK]
+    if any(finding["kind"] == "nonfinite" for finding in own):
+        every = own
     for finding in sorted(every, key=lambda item: priority(item["kind"], item["step"])):
         findings.setdefault((finding["kind"], finding["filename"], finding["lineno"]), finding)
     return {

@@ -56,6 +56,8 @@ class Recorded:
     recording_gradients: bool
     autocast: Autocast
     outputs: list[Slot] = field(default_factory=list)
+    # A trainer may set this for the forward pass alone.
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     is_module: bool = False
     # The script called a data-parallel wrapper, for which its model now stands in.
     through_wrapper: bool = False
@@ -226,6 +228,9 @@ class Recording:
             sides = {slot: slot.side for slot in call.outputs if slot.side}
             collector = Collector(list(sides.values()))
             with ExitStack() as conditions:
+                if call.default_dtype != (default := torch.get_default_dtype()):
+                    conditions.callback(torch.set_default_dtype, default)
+                    torch.set_default_dtype(call.default_dtype)
                 for kind, dtype in call.autocast:
                     conditions.enter_context(torch.autocast(kind, dtype))
                 if not call.recording_gradients:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from gradclinic.diagnosis.checks.case import Case
 from gradclinic.watching.record import measure
@@ -24,6 +24,7 @@ from gradclinic.watching.record.statements import statement_storing
 from gradclinic.watching.replay import gathers
 from gradclinic.watching.replay.examine import AnotherLoss, NotReplayable, examined
 from gradclinic.watching.replay.recording import Recording, Slot
+from gradclinic.watching.results import SEE_OTHER_RANK
 from gradclinic.watching.rules.rule import Scene, carried_over, site_of
 
 MAX_MAKERS = 3
@@ -75,11 +76,22 @@ def origin_of(event: Backward, recording: Recording, scene: Scene) -> NonfiniteO
         reason = "repeating the forward pass did not show it"
         if recording.modules and not recording.loss and event.loss is not None:
             reason = "the modules do not show it, and the loss's own calls were not recorded"
+        elif math.isfinite(event.loss or 0) and _is_averaged(event, scene):
+            message = (
+                "the gradient is inf or NaN, but not when this rank's pass is repeated alone: "
+                "DDP's average has most likely brought it from another rank"
+            )
+            return NonfiniteOrigin(NOWHERE, message, SEE_OTHER_RANK)
     except NotReplayable as error:
         reason = str(error)
     what = "gradient" if math.isfinite(event.loss or 0) else "loss"
     message = f"the {what} is inf or NaN. Its operation was not found, because {reason}"
     return NonfiniteOrigin(NOWHERE, message, "load the saved step, and give it to diagnose")
+
+
+def _is_averaged(event: Backward, scene: Scene) -> bool:
+    several = scene.rank() is not None and distributed.get_world_size() > 1
+    return several and any(weight.wrapped for weight in event.reached)
 
 
 def _replayed(recording: Recording, loss: float | None, names: dict[int, str]) -> Case:
@@ -138,7 +150,7 @@ def _in_other_ranks(recording: Recording) -> NonfiniteOrigin | None:
     if not (line := gathers.line_given_nan(recording)):
         return None
     message = "this line takes in a NaN that another rank has made, and that was gathered from it"
-    return NonfiniteOrigin(site_at(line), message, "see the finding of that rank")
+    return NonfiniteOrigin(site_at(line), message, SEE_OTHER_RANK)
 
 
 def _in_batch(event: Backward, recording: Recording, scene: Scene) -> NonfiniteOrigin | None:
