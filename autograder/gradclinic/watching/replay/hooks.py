@@ -46,6 +46,16 @@ def is_users(hook: Any) -> bool:
     return code is not None and is_own(code.co_filename)
 
 
+def only_touches_tensors(hook: Any) -> bool:
+    """It can reach nothing else, as the one that makes an embedding's output require grad."""
+    if type(hook) is not FunctionType or hook.__closure__ or hook.__defaults__:
+        return False
+    code = hook.__code__
+    if hook.__kwdefaults__ or any(isinstance(item, CodeType) for item in code.co_consts):
+        return False
+    return all(hasattr(Tensor, name) and name not in hook.__globals__ for name in code.co_names)
+
+
 def confined(hook: Any, refuse: Callable[[], None]) -> Callable[..., Any]:
     """The hook, but `refuse` is called in place of any call in it that may leave a trace."""
     code = _code_of(hook)
