@@ -140,3 +140,32 @@ def test_no_method_of_a_container_subclass_is_called(tmp_path):
 
     run = watched(fit_with_them, tmp_path)
     assert repr(run) == "✓ no fault found   (24 steps, 24 backward passes)"
+
+
+def in_slices(model):
+    return model, lambda x: model[1:](model[:1](x))
+
+
+def quantised(model):
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig()
+    return (torch.ao.quantization.prepare_qat(model),) * 2
+
+
+@pytest.mark.parametrize("prepare", [in_slices, quantised])
+def test_a_model_that_changes_shape_is_replayed_and_left_as_it_was(prepare, tmp_path):
+    states = []
+
+    def loop():
+        torch.manual_seed(0)
+        model, forward = prepare(mlp())
+        opt = torch.optim.SGD(model.parameters())
+        for x, y in batches():
+            opt.zero_grad()
+            (mse_loss(output := forward(x), y) + output.abs().mean().item()).backward()
+            opt.step()
+        states.append(model.state_dict().values())
+
+    loop()
+    (finding,) = watched(loop, tmp_path).findings
+    assert (finding.kind, ".item()" in finding.message) == ("detached", True)
+    assert all(map(torch.equal, *states))

@@ -214,7 +214,8 @@ def _isolated(recording: Recording, weights: list[Tensor], hooks: list[Any]) -> 
                 if name in holder and holder[name] is not value:
                     undo.callback(holder.__setitem__, name, holder[name])
                     holder[name] = value
-            for buffer, before in call.buffers:
+            # A quantiser's observer takes its shape from the first batch.
+            for buffer, before in (pair for pair in call.buffers if pair[0].shape == pair[1].shape):
                 undo.callback(buffer.data.copy_, buffer.clone())
                 buffer.data.copy_(before)
         if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -23,6 +23,7 @@ class _Entry:
     # A lazy or sharded weight is replaced, and is not among these.
     weights: list[Callable[[], Tensor | None]]
     with_buffers: list[Callable[[], nn.Module | None]]
+    called: bool = False
 
     def trained(self) -> Tensor | None:
         """One of its weights that is not frozen. The next search begins there."""
@@ -31,6 +32,22 @@ class _Entry:
                 self.weights[0], self.weights[place] = held, self.weights[0]
                 return weight
         return None
+
+
+@dataclass
+class _Chain:
+    """Refers to a `Sequential`, which is made again if it was a slice such as `layers[:9]`."""
+
+    whole: Callable[[], nn.Module | None]
+    layers: list[Callable[[], nn.Module | None]]
+
+    def __call__(self) -> nn.Module | None:
+        if self.whole() is None:
+            alive = [layer for held in self.layers if (layer := held()) is not None]
+            if len(alive) == len(self.layers):
+                again = nn.Sequential(*alive)
+                self.whole = lambda: again
+        return self.whole()
 
 
 class ModuleStates:
@@ -53,7 +70,13 @@ class ModuleStates:
 
     def reference(self, module: nn.Module) -> Callable[[], nn.Module | None]:
         """Weak, unless it has no weights: the module of `nn.MSELoss()(a, b)` is gone at once."""
-        return weakref.ref(module) if self._entry(module).has_weights else lambda: module
+        entry = self._entry(module)
+        first, entry.called = not entry.called, True
+        if not entry.has_weights:
+            return lambda: module
+        if first and type(module) is nn.Sequential:
+            return _Chain(weakref.ref(module), [self.reference(layer) for layer in module])
+        return weakref.ref(module)
 
     def version(self, module: nn.Module | None) -> int:
         """It changes when the weights are stepped."""
