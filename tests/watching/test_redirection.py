@@ -95,3 +95,21 @@ def test_a_default_dtype_that_holds_for_the_step_alone_is_replayed(find_unused, 
 
     assert repr(watched(loop, tmp_path)).startswith("✓ no fault found   (")
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_forward_that_is_replaced_for_good_is_replayed_whole(find_unused, tmp_path):
+    class Logarithmic(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * x.log()
+
+    def loop():
+        model = Logarithmic(1, 1)
+        model.forward = lambda x: Logarithmic.forward(model, x)
+        wrapper = DistributedDataParallel(model, find_unused_parameters=find_unused)
+        opt = SGD(model.parameters())
+        for number in range(8):
+            descend(opt, wrapper(torch.full((4, 1), 2.0 * (number != 5))).square().mean())
+
+    (finding,) = watched(loop, tmp_path).findings
+    assert (finding.kind, finding.step) == ("nonfinite", 5)
+    assert finding.message.startswith("log received 0")

@@ -35,7 +35,7 @@ from gradclinic.watching.replay.recording import (
     generator_states,
     is_loss_function,
 )
-from gradclinic.watching.replay.redirection import Redirection, is_redirected
+from gradclinic.watching.replay.redirection import Redirection
 
 # Calls that no backward pass follows are dropped once they hold this much.
 MAX_BYTES = 2**27
@@ -206,7 +206,7 @@ class Recorder(TorchFunctionMode):
 
     def before_module(self, module: nn.Module, args: Any, kwargs: Any) -> Callable[[Any], None]:
         """For a module that the script itself calls."""
-        if is_redirected(module):
+        if self.redirection.applies(module):
             return self.redirection.before(module)
         trainers = self.trainers
         if type(module) in self.trainer_classes and not self.top_level:

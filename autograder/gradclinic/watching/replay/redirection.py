@@ -5,8 +5,10 @@ the method does is recorded in its place, as if the script had done it.
 """
 
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 
@@ -17,10 +19,8 @@ if TYPE_CHECKING:
     from gradclinic.watching.replay.recorder import Recorder
 
 
-def is_redirected(module: nn.Module) -> bool:
-    """Whether its `forward` is a stand-in that will put the real one back."""
-    forward = vars(unwrapped(module)).get("forward")
-    return type(forward) is FunctionType and "forward" in forward.__code__.co_names
+def _own_forward(module: nn.Module) -> Any:
+    return vars(unwrapped(module)).get("forward")
 
 
 class Redirection:
@@ -29,6 +29,14 @@ class Redirection:
     def __init__(self, recorder: "Recorder") -> None:
         self.recorder, self.in_wrapper, self.was_listening = recorder, False, False
         self.results: list[Tensor] = []
+        self.permanent: WeakSet[FunctionType] = WeakSet()
+
+    def applies(self, module: nn.Module) -> bool:
+        """Whether its `forward` may put the real one back, and has not been seen to stay."""
+        forward = _own_forward(module)
+        if type(forward) is not FunctionType or forward in self.permanent:
+            return False
+        return "forward" in forward.__code__.co_names
 
     def before(self, module: nn.Module) -> Callable[[Any], None]:
         if unwrapped(module) is not module:
@@ -36,9 +44,11 @@ class Redirection:
             return self._after_wrapper
         if self.in_wrapper and self.was_listening:
             self.recorder.listen()
-        return self._after_method
+        return partial(self._after_method, module, _own_forward(module))
 
-    def _after_method(self, result: Any) -> None:
+    def _after_method(self, module: nn.Module, forward: FunctionType, result: Any) -> None:
+        if _own_forward(module) is forward:
+            self.permanent.add(forward)
         if self.in_wrapper:
             self.results, self.was_listening = values_in(result), self.recorder.pause()
 
