@@ -24,6 +24,8 @@ MAX_DEPTH = 5
 # A window that keeps this many, as a replay buffer does, is as good as unbounded.
 LONG = 1000
 _TABLES = (dict, OrderedDict, set)
+# The `run` of `with watch() as run` leads to more objects than most scripts have.
+_OWN_RUN = "gradclinic.watching.run"
 
 
 @dataclass
@@ -99,9 +101,14 @@ def _computed_tensors(roots: Sequence[nn.Module]) -> Iterator[tuple[Tensor, Hold
                 yield item, place
             elif item.requires_grad and getattr(item.grad, "grad_fn", None) is not None:
                 yield item.grad, Holder((*place.names, "grad"), place.objects)
-        elif id(item) not in seen and depth < MAX_DEPTH:
+        elif id(item) not in seen and depth < MAX_DEPTH and _home(kind) != _OWN_RUN:
             seen[id(item)] = item
             queue.extend((part, inner, depth + 1) for part, inner in _parts(item, kind, place))
+
+
+def _home(kind: type) -> object:
+    """A class that generated code makes may have no module."""
+    return vars(kind).get("__module__")
 
 
 def _may_hold(value: Any) -> bool:
@@ -123,7 +130,7 @@ def _parts(item: Any, kind: type, place: Holder) -> Iterator[tuple[Any, Holder]]
         inner = Holder(place.names, place.objects, bounded)
         yield from ((value, inner) for value in list(islice(latest_of(item), MAX_ITEMS)))
     elif issubclass(kind, type):
-        own = item.__module__ == "__main__" or any(is_own(c.co_filename) for c in codes_of([item]))
+        own = _home(item) == "__main__" or any(is_own(c.co_filename) for c in codes_of([item]))
         for name, value in list(vars(item).items()) if own else ():
             yield value, Holder((*place.names, name), (*place.objects, item))
     elif not issubclass(kind, ModuleType | FunctionType) and kind.__dictoffset__:

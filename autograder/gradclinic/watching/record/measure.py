@@ -13,7 +13,7 @@ SAMPLE = 256
 _PLAIN = (Tensor, nn.Parameter)
 _DEVICES = ("cuda", "mps", "xpu")
 # From this size on, BLAS reads a tensor faster than `norm` does.
-_LARGE = 8192
+_LARGE = 2**15
 _SHORTEST_STRIDE = 100
 _HUGE = 1e8
 
