@@ -3,11 +3,12 @@
     python benchmarks/watch.py [--steps 200] [--rounds 3] [--device cuda]
 
 Three processes take turns at the same steps: plain, watched, and under anomaly mode. So a busy
-machine slows all alike. Exits with 1 if watching adds more than 5% to steps of 50 ms or
-more, or if its memory grows with the steps.
+machine slows all alike. The target is 5% on steps of 50 ms or more, so each model gets the smallest
+batch that takes so long on this machine. Exits with 1 above 5%, or if memory grows with the steps.
 """
 
 import argparse
+import bisect
 import copy
 import gc
 import multiprocessing
@@ -34,23 +35,23 @@ MAX_BYTES_A_STEP = 20
 EARLY = 12
 WAYS = ("plain", "watched", "anomaly")
 
-Build = Callable[[], tuple[nn.Module, torch.Tensor]]
+Build = Callable[[int], tuple[nn.Module, torch.Tensor]]
 
 
-def transformer() -> tuple[nn.Module, torch.Tensor]:
+def transformer(rows: int) -> tuple[nn.Module, torch.Tensor]:
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
-    return nn.TransformerEncoder(layer, 4), torch.randn(9, 48, 128)
+    return nn.TransformerEncoder(layer, 4), torch.randn(rows, 48, 128)
 
 
-def convolutions() -> tuple[nn.Module, torch.Tensor]:
+def convolutions(rows: int) -> tuple[nn.Module, torch.Tensor]:
     block = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
-    return nn.Sequential(*(copy.deepcopy(block) for _ in range(12))), torch.randn(22, 32, 16, 16)
+    return nn.Sequential(*(copy.deepcopy(block) for _ in range(12))), torch.randn(rows, 32, 16, 16)
 
 
-def wide_layers() -> tuple[nn.Module, torch.Tensor]:
+def wide_layers(rows: int) -> tuple[nn.Module, torch.Tensor]:
     """Many weights for little work, so that reading the gradients weighs most."""
     block = nn.Sequential(nn.Linear(1024, 1024), nn.Tanh())
-    return nn.Sequential(*(copy.deepcopy(block) for _ in range(5))), torch.randn(96, 1024)
+    return nn.Sequential(*(copy.deepcopy(block) for _ in range(5))), torch.randn(rows, 1024)
 
 
 def trainer(model: nn.Module, batch: torch.Tensor) -> Callable[[], float]:
@@ -71,7 +72,19 @@ def trainer(model: nn.Module, batch: torch.Tensor) -> Callable[[], float]:
     return step
 
 
-def serve(pipe: Connection, build: Build, way: str, device: str) -> None:
+def rows_for_a_long_step(build: Build, device: str) -> int:
+    def is_long(rows: int) -> bool:
+        step = trainer(*(item.to(device) for item in build(rows)))
+        return median(step() for _ in range(15)) >= LONG_STEP
+
+    torch.set_num_threads(1)
+    enough = 1
+    while not is_long(enough):
+        enough *= 2
+    return bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=is_long)
+
+
+def serve(pipe: Connection, build: Build, rows: int, way: str, device: str) -> None:
     """Take a step whenever asked, and answer with its time."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -80,18 +93,18 @@ def serve(pipe: Connection, build: Build, way: str, device: str) -> None:
         if way == "anomaly":
             around.enter_context(warnings.catch_warnings(action="ignore"))
             around.enter_context(torch.autograd.detect_anomaly())
-        step = trainer(*(item.to(device) for item in build()))
+        step = trainer(*(item.to(device) for item in build(rows)))
         while pipe.recv():
             pipe.send(step())
     assert not run or not (run.findings or run.notes), run
 
 
-def timed(build: Build, steps: int, device: str) -> dict[str, list[float]]:
+def timed(build: Build, rows: int, steps: int, device: str) -> dict[str, list[float]]:
     """Each way runs in a process of its own, so that none pays for another's patches."""
     context, pipes, workers = multiprocessing.get_context("spawn"), {}, []
     for way in WAYS:
         pipes[way], theirs = context.Pipe()
-        workers.append(context.Process(target=serve, args=(theirs, build, way, device)))
+        workers.append(context.Process(target=serve, args=(theirs, build, rows, way, device)))
         workers[-1].start()
         theirs.close()
     times: dict[str, list[float]] = {way: [] for way in WAYS}
@@ -107,7 +120,10 @@ def timed(build: Build, steps: int, device: str) -> dict[str, list[float]]:
 
 
 def compare(build: Build, steps: int, rounds: int, device: str) -> bool:
-    runs = [timed(build, steps, device) for _ in range(rounds)]
+    # In a new process, which has the allocator's settings.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        rows = pool.apply(rows_for_a_long_step, (build, device))
+    runs = [timed(build, rows, steps, device) for _ in range(rounds)]
     seconds = mean(mean(run["plain"][EARLY:]) for run in runs)
     shares = [sum(run["watched"][EARLY:]) / sum(run["plain"][EARLY:]) - 1 for run in runs]
     once = mean(sum(run["watched"][:EARLY]) - sum(run["plain"][:EARLY]) for run in runs) / seconds
@@ -116,7 +132,7 @@ def compare(build: Build, steps: int, rounds: int, device: str) -> bool:
         f"| {build.__name__.replace('_', ' ')} | {seconds * 1000:.0f} ms | {mean(shares):+.1%} "
         f"| {min(shares):+.1%} to {max(shares):+.1%} | {once:.0f} steps | {anomaly:+.0%} |"
     )
-    return mean(shares) <= MAX_SHARE or seconds < LONG_STEP
+    return mean(shares) <= MAX_SHARE
 
 
 def growth(steps: int = 2000) -> float:
