@@ -18,6 +18,7 @@ from gradclinic.watching.record.parts import parameters_of
 from gradclinic.watching.record.patches import RAISED, Patches
 from gradclinic.watching.record.sites import site_here
 from gradclinic.watching.record.steps import StepRecorder
+from gradclinic.watching.replay.fast_paths import spare_fast_paths
 from gradclinic.watching.replay.nested import values_in
 from gradclinic.watching.replay.recorder import Recorder
 from gradclinic.watching.replay.recording import Recording
@@ -55,6 +56,7 @@ class Observer:
             around(kind, "__call__", self._module, traceable=True, skip=inside)
         if not patches.compiler:
             patches.around_custom_functions(self.recorder.before_custom)
+            spare_fast_paths(self.recorder)
         self.models.install()
         self.optimisers.install()
         ScheduleObserver(self.ledger, patches).install()

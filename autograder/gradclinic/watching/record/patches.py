@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -71,12 +71,27 @@ class Patches:
         skip: Callable[[], bool] = bool,
     ) -> None:
         """The compiler may trace through a `traceable` function, and then it is no event."""
-        original, is_compiling = getattr(owner, name), torch.compiler.is_compiling
+        watched = self._watched(getattr(owner, name), before, skip)
+        self.replace(owner, name, watched if traceable else self._uncompiled(watched))
+
+    def around_forward(self, kind: type[Any], before: Before, skip: Callable[[], bool]) -> None:
+        """TorchScript reads the original's source, and looks its names up in the stand-in."""
+        original = kind.forward
+        if isinstance(original, FunctionType):
+            watched = self._watched(original, before, skip)
+            moved = FunctionType(
+                watched.__code__, original.__globals__, closure=watched.__closure__
+            )
+            self.replace(kind, "forward", functools.update_wrapper(moved, original))
+
+    def _watched(self, original: Any, before: Before, skip: Callable[[], bool]) -> Any:
+        """What it gives uses no global, so that it can be moved to another module."""
+        is_compiling, raised = torch.compiler.is_compiling, RAISED
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or skip():
                 return original(*args, **kwargs)
-            after, result = self.call(before, *args, **kwargs), RAISED
+            after, result = self.call(before, *args, **kwargs), raised
             try:
                 result = original(*args, **kwargs)
                 return result
@@ -84,8 +99,7 @@ class Patches:
                 if after:
                     self.call(after, result)
 
-        functools.update_wrapper(watched, original)
-        self.replace(owner, name, watched if traceable else self._uncompiled(watched))
+        return functools.update_wrapper(watched, original)
 
     def around_custom_functions(self, before: Before) -> None:
         """`before` is given the `autograd.Function` subclass, and then the arguments of `apply`."""

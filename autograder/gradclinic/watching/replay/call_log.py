@@ -142,6 +142,8 @@ class CallLog:
 
     def _as_rewrapped(self, tensor: Tensor) -> Slot | None:
         """`Variable(x)` and `torch.Tensor(x)` are no torch functions, but keep the memory."""
+        if not is_dense(tensor):
+            return None
         slot = self._views_sharing(tensor).get(_view_of(tensor))
         if not slot or not slot.call or not slot.computed:
             return slot if slot and slot.call else None
