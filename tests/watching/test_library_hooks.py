@@ -19,6 +19,9 @@ def require_grad(module, given, output):
 
 def count(module, given, output):
     calls.append(1)
+
+def log(module, given, output):
+    module.log(output.std().item())
 """
 
 
@@ -39,10 +42,12 @@ def test_a_checkpoint_after_frozen_layers_is_replayed_with_its_hook(tmp_path):
         model = Adapted()
         model.first.register_forward_hook(library["require_grad"])
         model.first.register_forward_hook(library["count"])
+        model.first.register_forward_hook(library["log"])
+        model.first.log = lambda _: (tmp_path / f"{len([*tmp_path.glob('*.log')])}.log").touch()
         opt = SGD(model.rest.parameters())
         for number, (x, y) in enumerate(batches(8)):
             descend(opt, (mse_loss(model(x), y) * (number != 5)).sqrt())
 
     (finding,) = watched(loop, tmp_path).findings
     assert (finding.step, finding.message[:4]) == (5, "sqrt")
-    assert len(library["calls"]) == 8
+    assert len(library["calls"]) == len([*tmp_path.glob("*.log")]) == 8

@@ -197,7 +197,7 @@ def test_the_run_is_the_same(name):
     assert "gradclinic" not in repr(run.notes)
 
 
-@pytest.mark.parametrize("way", ["method", "array", "open"])
+@pytest.mark.parametrize("way", ["method", "module", "array", "open"])
 def test_a_hook_that_writes_is_not_run_again(way, tmp_path):
     class Logger:
         def log(self, output):
@@ -206,11 +206,13 @@ def test_a_hook_that_writes_is_not_run_again(way, tmp_path):
     logger, names = Logger(), [str(tmp_path / str(number)) for number in range(99)]
     hooks = {
         "method": lambda module, args, output: logger.log(output),
+        "module": lambda module, args, output: module.log(output),
         "array": lambda module, args, out: out.detach().numpy().tofile(names.pop()),
         "open": lambda module, args, output: open(names.pop(), "w").close(),
     }
     with watch() as run:
         model = mlp()
+        model[1].log = logger.log
         model[1].register_forward_hook(hooks[way])
         fit(model, torch.optim.SGD(model.parameters()), 1)
     assert len(list(tmp_path.iterdir())) == 1

@@ -26,7 +26,12 @@ from gradclinic.watching.record import measure
 from gradclinic.watching.record.models import unwrapped
 from gradclinic.watching.record.parts import parameters_of, parts_of
 from gradclinic.watching.record.sites import frames, is_own, line_here
-from gradclinic.watching.replay.hooks import confined, is_torchs, is_users, only_touches_tensors
+from gradclinic.watching.replay.hooks import (
+    confined,
+    is_torchs,
+    is_users,
+    names_only_tensor_methods,
+)
 from gradclinic.watching.replay.nested import mapped
 from gradclinic.watching.replay.reach import Irreversible, Reach
 from gradclinic.watching.replay.recording import Recording, Slot
@@ -202,7 +207,10 @@ def _isolated(recording: Recording, weights: list[Tensor], hooks: list[Any]) -> 
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
         kept = {id(hook): confined(hook, _refuse_hook) for hook in hooks}
-        kept |= {id(hook): hook for hook in filter(only_touches_tensors, _forward_hooks(recording))}
+        if sys.getprofile() is None:
+            libraries = (hook for hook in _forward_hooks(recording) if not is_users(hook))
+            simple = filter(names_only_tensor_methods, libraries)
+            kept |= {id(hook): confined(hook, lambda: None) for hook in simple}
         parts = [None, *recording.parts]
         tables = [table for part in parts for table in torch_compat.hook_tables(part)]
         for table in [*tables, *filter(None, map(torch_compat.gradient_hooks, weights))]:

@@ -46,8 +46,8 @@ def is_users(hook: Any) -> bool:
     return code is not None and is_own(code.co_filename)
 
 
-def only_touches_tensors(hook: Any) -> bool:
-    """It can reach nothing else, as the one that makes an embedding's output require grad."""
+def names_only_tensor_methods(hook: Any) -> bool:
+    """Like the one that makes an embedding's output require grad. A module may have a `log` too."""
     if type(hook) is not FunctionType or hook.__closure__ or hook.__defaults__:
         return False
     code = hook.__code__
