@@ -212,6 +212,11 @@ def is_grad_switch(name: str) -> bool:
     return name == "_set_grad_enabled"
 
 
+def ignored_by_ddp(wrapper: Any) -> set[str]:
+    """The names, in the wrapped model, of the parameters that DDP neither copies nor averages."""
+    return set(getattr(wrapper, "parameters_to_ignore", ()))
+
+
 def gathered_by(function: type, args: tuple[Any, ...]) -> tuple[Tensor, Any] | None:
     """The tensor and the group, if this is the Function of `torch.distributed.nn.all_gather`."""
     name = f"{function.__module__}.{function.__name__}"

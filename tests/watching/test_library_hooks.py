@@ -20,7 +20,7 @@ def require_grad(module, given, output):
 def count(module, given, output):
     calls.append(1)
 
-def log(module, given, output):
+def report(module, given, output):
     module.log(output.std().item())
 """
 
@@ -42,7 +42,7 @@ def test_a_checkpoint_after_frozen_layers_is_replayed_with_its_hook(tmp_path):
         model = Adapted()
         model.first.register_forward_hook(library["require_grad"])
         model.first.register_forward_hook(library["count"])
-        model.first.register_forward_hook(library["log"])
+        model.first.register_forward_hook(library["report"])
         model.first.log = lambda _: (tmp_path / f"{len([*tmp_path.glob('*.log')])}.log").touch()
         opt = SGD(model.rest.parameters())
         for number, (x, y) in enumerate(batches(8)):

@@ -175,6 +175,13 @@ with watch():  # healthy: each rank's optimiser has a share of the weights
     model(torch.randn(8, 4)).square().mean().backward()
     opt.step()
 
+with watch():  # healthy: DDP is told to leave each rank its own bias
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 4))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["0.bias"])
+    torch.manual_seed(rank)
+    train(DistributedDataParallel(net), torch.optim.SGD(net.parameters()), 3)
+
 def fold(number):  # healthy: each begins at the same weights, and steps on the same line
     torch.manual_seed(0)
     model = DistributedDataParallel(nn.Linear(4, 4))
@@ -244,3 +251,12 @@ def test_a_nan_that_ddp_spreads_is_told_where_it_was_made(tmp_path):
     assert (finding["rank"], finding["step"], finding["message"][:4]) == (1, 2, "sqrt")
     (echo,) = findings(tmp_path / "run.rank0.json")
     assert "from another rank" in echo["message"]
+
+
+def test_a_nan_that_a_hook_makes_on_every_rank_is_not_left_to_the_others(tmp_path):
+    hooked = "model.module.weight.register_hook(lambda g: g * 0 / 0)\nopt = "
+    on_two_ranks(tmp_path, ONE_BAD_BATCH.replace("opt = ", hooked))
+    (finding,) = findings(tmp_path / "run.json")
+    assert finding["step"] == 0
+    assert "a hook made it" in finding["message"]
+    assert "gradient hooks" in finding["remedy"]

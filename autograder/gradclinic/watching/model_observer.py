@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
+from gradclinic import torch_compat
 from gradclinic.diagnosis.tracing.source_lines import TORCH
 from gradclinic.watching.optimiser_observer import After
 from gradclinic.watching.record import graph, measure
@@ -236,11 +237,15 @@ class ModelObserver:
 
         def after(result: Any) -> None:
             if result is not RAISED and spans_all_ranks(wrapper):
-                for parameter, place in zip(parameters_of(wrapper), self.places, strict=False):
+                ignored = torch_compat.ignored_by_ddp(wrapper)
+                named = named_parameters(wrapper.module)
+                for (name, parameter), place in zip(named, self.places, strict=False):
                     if measure.is_ordinary(parameter):
                         weight = self.ledger.weight(parameter)
                         weight.place, weight.loaded_at = place, NOWHERE
-                        weight.wrapped = site if parameter.requires_grad else NOWHERE
+                        weight.per_rank = name in ignored
+                        averaged = parameter.requires_grad and not weight.per_rank
+                        weight.wrapped = site if averaged else NOWHERE
 
         return after
 

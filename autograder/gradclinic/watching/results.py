@@ -34,7 +34,7 @@ KINDS = (
     "growing",
 )
 Plain = Mapping[str, Any]
-# The remedy of a finding that only echoes another rank's.
+# In the remedy of a finding that only echoes another rank's.
 SEE_OTHER_RANK = "see the finding of the rank that made it"
 
 
@@ -100,7 +100,7 @@ def merged(parts: Iterable[Plain]) -> dict[str, Any]:
     parts = list(parts)
     findings: dict[object, Plain] = {}
     every = [finding for part in parts for finding in part["findings"]]
-    own = [finding for finding in every if finding.get("remedy") != SEE_OTHER_RANK]
+    own = [finding for finding in every if SEE_OTHER_RANK not in finding.get("remedy", "")]
     if any(finding["kind"] == "nonfinite" for finding in own):
         every = own
     for finding in sorted(every, key=lambda item: priority(item["kind"], item["step"])):

@@ -52,6 +52,8 @@ class Weight:
     replaced_held: tuple[CallSite, Weight] | None = None
     # Where a DistributedDataParallel over all ranks undertook to average its gradient.
     wrapped: CallSite = NOWHERE
+    # DDP was told to leave it alone.
+    per_rank: bool = False
     # Its number among all that are wrapped, and so began equal on all ranks even if frozen.
     place: int | None = None
     # Where a state dict has been loaded into it since.

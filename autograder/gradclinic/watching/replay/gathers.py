@@ -15,7 +15,7 @@ from gradclinic.watching.replay.recording import Recording
 
 REMEDY = (
     "put this rank's own tensor back in the list, or gather with gradients: "
-    "torch.distributed.nn.all_gather, or sync_grads=True in Lightning"
+    "an autograd.Function whose backward sums over the ranks, or sync_grads=True in Lightning"
 )
 
 

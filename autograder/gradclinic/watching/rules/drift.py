@@ -79,7 +79,7 @@ class Drift(Rule):
     def _compare(self, event: OptimiserStep, own: RankStep, other: RankStep) -> None:
         parted, apart, same_gradient = [], [], True
         for weight, place in places_of(event.updater).items():
-            if place not in own.weights or place not in other.weights:
+            if weight.per_rank or place not in own.weights or place not in other.weights:
                 continue
             before, gradient, after = map(str.__eq__, own.weights[place], other.weights[place])
             # They may have parted at a step that was not compared.

@@ -78,10 +78,11 @@ def origin_of(event: Backward, recording: Recording, scene: Scene) -> NonfiniteO
             reason = "the modules do not show it, and the loss's own calls were not recorded"
         elif math.isfinite(event.loss or 0) and _is_averaged(event, scene):
             message = (
-                "the gradient is inf or NaN, but not when this rank's pass is repeated alone: "
-                "DDP's average has most likely brought it from another rank"
+                "the gradient is inf or NaN, but not when this rank's pass is repeated alone and "
+                "without backward hooks: DDP has brought it from another rank, or a hook made it"
             )
-            return NonfiniteOrigin(NOWHERE, message, SEE_OTHER_RANK)
+            hooks = "If no rank has one, look at the gradient hooks and DDP's communication hook"
+            return NonfiniteOrigin(NOWHERE, message, f"{SEE_OTHER_RANK}. {hooks}")
     except NotReplayable as error:
         reason = str(error)
     what = "gradient" if math.isfinite(event.loss or 0) else "loss"
