@@ -76,7 +76,8 @@ class Recorder(TorchFunctionMode):
         self.readable: Backward | None = None
         # While a rule wants them, in order: the calls that edit a tensor, or look as if they do.
         self.edits: dict[TensorEdit, None] | None = None
-        self.log, self.redirection = CallLog(), Redirection(self)
+        self.log = CallLog()
+        self.redirection = Redirection(self.log, self.listen, self.pause)
         # The wall clock and the CPU's at the last backward pass, if that had many functions.
         self.began: tuple[float, float] | None = None
         self.seen = self.costly = 0
