@@ -108,7 +108,7 @@ class CallLog:
         """For a tensor that no recorded call gave, and that may come from one all the same."""
         if tensor.grad_fn is not None:
             slot = self._as_side_result(tensor)
-        elif self.memory and not tensor.requires_grad:
+        elif self.memory and not tensor.requires_grad and is_dense(tensor):
             slot = self._as_rewrapped(tensor) or self._as_stored_term(tensor)
         else:
             return None
@@ -128,7 +128,7 @@ class CallLog:
 
     def _as_stored_term(self, tensor: Tensor) -> Slot | None:
         """A number that a module has left in an attribute, and that has lost its graph there."""
-        if not (is_dense(tensor) and tensor.dim() == 0 and tensor.is_floating_point()):
+        if not (tensor.dim() == 0 and tensor.is_floating_point()):
             return None
         for call in reversed(self.calls):
             module = call.target() if call.is_module and call.nodes else None
@@ -142,8 +142,6 @@ class CallLog:
 
     def _as_rewrapped(self, tensor: Tensor) -> Slot | None:
         """`Variable(x)` and `torch.Tensor(x)` are no torch functions, but keep the memory."""
-        if not is_dense(tensor):
-            return None
         slot = self._views_sharing(tensor).get(_view_of(tensor))
         if not slot or not slot.call or not slot.computed:
             return slot if slot and slot.call else None
@@ -154,11 +152,11 @@ class CallLog:
 
     def shares_a_result(self, tensor: Tensor) -> bool:
         """Whether it has the memory of a value with a graph, as `nn.Parameter(value)` has."""
-        return any(slot.computed for slot in self._views_sharing(tensor).values())
+        views = self._views_sharing(tensor) if self.memory and is_dense(tensor) else {}
+        return any(slot.computed for slot in views.values())
 
     def _views_sharing(self, tensor: Tensor) -> dict[object, Slot]:
-        known = self.memory and is_dense(tensor)
-        return self.memory.get(tensor.untyped_storage(), {}) if known else {}
+        return self.memory.get(tensor.untyped_storage(), {})
 
     def alias(self, tensor: Tensor, original: Tensor) -> None:
         """Replay a scaled loss as the loss itself."""

@@ -27,8 +27,10 @@ def spare_fast_paths(recorder: Recorder) -> None:
 def _before_forward(
     recorder: Recorder, module: nn.Module, /, *args: Any, **kwargs: Any
 ) -> Callable[[Any], object] | None:
+    if module.training:
+        return None
     given = values_in((next(parameters_of(module), None), args, kwargs))
     makes_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-    if module.training or makes_graph or not recorder.pause():
+    if makes_graph or not recorder.pause():
         return None
     return lambda _: recorder.listen()
